@@ -1,0 +1,150 @@
+"""The command line: `python -m data_tools tokenizer | build | index | inspect | verify`."""
+
+import argparse
+import json
+import logging
+import os
+import sys
+from pathlib import Path
+
+from data_tools import report
+from data_tools.arguments import Parser, below_one, natural, positive_int
+from data_tools.build import DEFAULT_SHARD_SIZE, build
+from data_tools.errors import ShardloopError, exit_status
+from data_tools.index import Index, load_index
+from data_tools.inputs import find_corpus_files
+from data_tools.readers import Corpus, ReadOptions
+from data_tools.scan import find_shards, index_shards, verify
+from data_tools.vocabulary import train_tokenizer
+
+log = logging.getLogger("shardloop")
+
+
+def _corpus(args: argparse.Namespace) -> Corpus:
+    files = find_corpus_files(args.inputs, args.output_dir)
+    return Corpus(files, ReadOptions(args.documents, args.text_field, args.encoding))
+
+
+def _counts(index: Index) -> str:
+    return f"{index.path}: records {index.records:,}, tokens {index.tokens:,}, shards {len(index.shards):,}"
+
+
+def _tokenizer(args: argparse.Namespace) -> None:
+    size = train_tokenizer(_corpus(args), args.output_dir, args.kind, args.vocab_size, args.lowercase)
+    print(f"{args.output_dir}: a {args.kind} tokenizer of {size:,} tokens")
+
+
+def _build(args: argparse.Namespace) -> None:
+    built = build(
+        _corpus(args),
+        args.tokenizer_dir,
+        args.output_dir,
+        args.valid_fraction,
+        args.max_records,
+        args.shard_size,
+    )
+    indexes = [built.train, built.valid] if built.valid else [built.train]
+    print(*map(_counts, indexes), sep="\n")
+    unknown = built.tally.unknown_tokens / sum(index.tokens for index in indexes)
+    print(f"unknown tokens: {unknown:.2%}; empty documents left out: {built.tally.empty_documents:,}")
+    if unknown > 0.05:
+        log.warning("so many unknown tokens suggest a tokenizer that was made for other text")
+
+
+def _index(args: argparse.Namespace) -> None:
+    print(_counts(index_shards(find_shards(args.inputs), args.output)))
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    index = load_index(args.index)
+    summary = report.summarise(index)
+    samples = report.samples(index, args.show, args.tokenizer_dir)
+    if args.json:
+        print(json.dumps(summary | {"samples": samples}))
+        return
+    print(report.format_summary(summary))
+    for sample in samples:
+        print(f"\n{sample['place']}\n  {sample['text']}")
+
+
+def _verify(args: argparse.Namespace) -> None:
+    index = load_index(args.index)
+    if problems := verify(index):
+        raise ShardloopError(
+            "\n  ".join([f"{len(problems)} of {len(index.shards)} shards are bad:", *problems])
+        )
+    print(f"{_counts(index)}; all as indexed")
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{name!r} is unknown; try utf-8, cp1252 or gb18030") from None
+    return name
+
+
+def make_parser() -> Parser:
+    parser = Parser(prog="python -m data_tools", description="Turn text files into indexed token shards.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, action: object, help: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=help, description=help)
+        sub.set_defaults(action=action)
+        return sub
+
+    tokenizer = command("tokenizer", _tokenizer, "train a tokenizer that AutoTokenizer loads")
+    builder = command("build", _build, "tokenise text into shards and their index")
+    indexer = command("index", _index, "index token JSONL that you made yourself")
+    inspector = command("inspect", _inspect, "show an index's counts, lengths and samples")
+    verifier = command("verify", _verify, "check every shard against its index")
+
+    for sub in (tokenizer, builder, indexer):
+        sub.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders and globs")
+    for sub in (inspector, verifier):
+        sub.add_argument("index", type=Path, metavar="INDEX", help="an index file, or its folder")
+    for sub in (tokenizer, builder):
+        add = sub.add_argument
+        add("--output_dir", type=Path, required=True, help="the folder to write to")
+        add(
+            "--documents",
+            choices=["auto", "line", "paragraph", "file"],
+            default="auto",
+            help="what one document is in plain text (default: decided for each file)",
+        )
+        add("--text_field", default="text", help="the field of JSONL that holds the text (default: text)")
+        add("--encoding", type=_encoding, default="utf-8", help="of files without a byte-order mark")
+
+    add = tokenizer.add_argument
+    add("--kind", choices=["wordpiece", "bpe", "char"], default="wordpiece", help="default: wordpiece")
+    add("--vocab_size", type=positive_int, default=30522, help="at most this many tokens (default: 30522)")
+    add("--lowercase", action="store_true", help="fold case (WordPiece strips accents too)")
+
+    add = builder.add_argument
+    add("--tokenizer_dir", required=True, help="a Hugging Face folder or name, tokenizer.json or vocab.txt")
+    add("--valid_fraction", type=below_one, default=0.0, help="hold out this share of records, in valid/")
+    add("--max_records", type=positive_int, help="stop after this many, validation included")
+    add("--shard_size", type=positive_int, default=DEFAULT_SHARD_SIZE, help="in bytes (default: 256 MiB)")
+
+    indexer.add_argument("--output", type=Path, required=True, metavar="FILE", help="the index to write")
+
+    add = inspector.add_argument
+    add("--json", action="store_true", help="print one JSON object")
+    add("--show", type=natural, default=0, metavar="N", help="decode the first N records")
+    add("--tokenizer_dir", help="decode with this tokenizer (default: the one that built the shards)")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    def run() -> None:
+        args = make_parser().parse_args(argv)
+        args.action(args)
+
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    log.handlers = [logging.StreamHandler()]
+    log.setLevel(logging.INFO)
+    return exit_status(run)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,229 @@
+"""The index format, and its one owner: `index.json`, and a binary table of records for each shard.
+
+`build` and `scan` write it. The trainer computes its order from the tables alone, and then reads
+single records by their offsets. docs/formats.md is the specification.
+"""
+
+import hashlib
+import os
+import struct
+import zlib
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from data_tools.errors import ShardloopError
+from data_tools.records import Record, decode_record
+from data_tools.storage import json_checksum, read_json, sync, write_json
+from data_tools.tokenizer import TokenizerInfo
+
+FORMAT_VERSION = 1
+TEXT, TOKENS = "text", "tokens"  # built from text, without special tokens; or complete as they stand
+
+ROW = np.dtype([("offset", "<u8"), ("bytes", "<u4"), ("tokens", "<u4"), ("crc32", "<u4")])
+_pack_row = struct.Struct("<QIII").pack
+REMEDY = "restore it, or build or index the data again"
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: Path
+    table: Path
+    records: int
+    tokens: int
+    bytes: int
+    sha256: str
+    max_id: int
+    max_token_type: int = 0
+    with_mlm_labels: int = 0  # how many records have that field
+    with_labels: int = 0
+
+    def check_files(self) -> None:
+        """The check that costs no reading: both files are there, at their recorded sizes."""
+        for path, expected in ((self.path, self.bytes), (self.table, self.records * ROW.itemsize)):
+            if not path.is_file():
+                raise ShardloopError(f"{path} is missing, but the index lists it; {REMEDY}")
+            if (size := path.stat().st_size) != expected:
+                raise ShardloopError(
+                    f"{path} has changed since it was indexed ({size} bytes, was {expected}); {REMEDY}"
+                )
+
+    def rows(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        count = (self.records if stop is None else stop) - start
+        return np.frombuffer(_read(self.table, start * ROW.itemsize, count * ROW.itemsize), ROW)
+
+    def record(self, number: int) -> Record:
+        """Read one record. Its checksum catches a shard that was changed, even at the same size."""
+        offset, size, tokens, crc32 = self.rows(number, number + 1)[0].item()
+        line = _read(self.path, offset, size) if offset + size <= self.bytes else b""
+        if line and zlib.crc32(line) == crc32:
+            record = decode_record(line)
+            if len(record["input_ids"]) == tokens:
+                return record
+        raise ShardloopError(
+            f"{self.place(number)}: the shard or its table has changed since it was indexed; {REMEDY}"
+        )
+
+    def place(self, number: int) -> str:
+        """`path:line` of a record, for messages. Blank lines hold no record, so lines are counted."""
+        left, line = int(self.rows(number, number + 1)["offset"][0]), 1
+        with self.path.open("rb") as file:
+            while left and (chunk := file.read(min(left, 1 << 20))):
+                left, line = left - len(chunk), line + chunk.count(b"\n")
+        return f"{self.path}:{line}"
+
+
+def _read(path: Path, offset: int, size: int) -> bytes:
+    # No handle outlives a read, so any number of shards can be in use, and a vanished one is noticed.
+    try:
+        with open(path, "rb", buffering=0) as file:
+            data = os.pread(file.fileno(), size, offset)
+    except OSError as error:
+        raise ShardloopError(f"{path} can no longer be read ({error.strerror}); {REMEDY}") from error
+    if len(data) != size:
+        raise ShardloopError(f"{path} has changed since it was indexed (it is shorter); {REMEDY}")
+    return data
+
+
+class TableWriter:
+    """Is shown every line of a shard, in order, and writes the shard's table."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.records = self.tokens = self.bytes = 0
+        self._file = path.open("wb")
+        self._sha256 = hashlib.sha256()
+
+    def add(self, line: bytes, tokens: int) -> None:
+        self._file.write(_pack_row(self.bytes, len(line), tokens, zlib.crc32(line)))
+        self.records += 1
+        self.tokens += tokens
+        self.skip(line)
+
+    def skip(self, line: bytes) -> None:
+        self._sha256.update(line)
+        self.bytes += len(line)
+
+    def finish(self, shard: Path, max_id: int) -> Shard:
+        self._file.close()
+        sync(self.path)
+        return Shard(
+            shard, self.path, self.records, self.tokens, self.bytes, self._sha256.hexdigest(), max_id
+        )
+
+
+@dataclass(frozen=True)
+class Index:
+    """Shards whose records are numbered from 0, straight through."""
+
+    path: Path
+    kind: str
+    tokenizer: TokenizerInfo | None
+    shards: tuple[Shard, ...]
+    has_valid_split: bool = False  # `valid/` beside it was held out from the same text
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        return np.cumsum([0, *(shard.records for shard in self.shards)])
+
+    @property
+    def records(self) -> int:
+        return int(self._starts[-1])
+
+    @property
+    def tokens(self) -> int:
+        return sum(shard.tokens for shard in self.shards)
+
+    @property
+    def fingerprint(self) -> str:
+        """Names the data by its content, wherever it is stored."""
+        return json_checksum([self.kind, *(shard.sha256 for shard in self.shards)])
+
+    def locate(self, record: int) -> tuple[Shard, int]:
+        """The shard that holds a record, and the record's number within it."""
+        shard = int(self._starts.searchsorted(record, side="right")) - 1
+        return self.shards[shard], record - int(self._starts[shard])
+
+    def lengths(self, start: int, stop: int) -> np.ndarray:
+        """Token counts of records `start` to `stop`, without opening a shard."""
+        parts = []
+        while start < stop:
+            shard, first = self.locate(start)
+            parts.append(shard.rows(first, min(first + stop - start, shard.records))["tokens"])
+            start += len(parts[-1])
+        return np.concatenate(parts, dtype=np.int64)
+
+    def save(self) -> None:
+        folder = self.path.parent.resolve()
+
+        def relative(path: Path) -> str:
+            return os.path.relpath(path.parent.resolve() / path.name, folder)
+
+        shards = [asdict(s) | {"path": relative(s.path), "table": relative(s.table)} for s in self.shards]
+        write_json(
+            self.path,
+            {
+                "format_version": FORMAT_VERSION,
+                "kind": self.kind,
+                "records": self.records,
+                "tokens": self.tokens,
+                "has_valid_split": self.has_valid_split,
+                "tokenizer": asdict(self.tokenizer) if self.tokenizer else None,
+                "shards": shards,
+            },
+        )
+
+
+def is_index(document: Any) -> bool:
+    return isinstance(document, dict) and "format_version" in document
+
+
+def load_index(path: Path) -> Index:
+    """Open an index file, or the `index.json` of a folder."""
+    path = path / "index.json" if path.is_dir() else path
+    document = read_json(path)
+    if not is_index(document):
+        raise ShardloopError(f"{path} is not an index; make one with `python -m data_tools build` or `index`")
+    check_version(path, "index", document["format_version"], FORMAT_VERSION)
+    folder = path.resolve().parent if path.is_symlink() else path.parent
+    try:
+        shards = tuple(
+            Shard(**entry | {"path": folder / entry["path"], "table": folder / entry["table"]})
+            for entry in document["shards"]
+        )
+        tokenizer = TokenizerInfo(**document["tokenizer"]) if document["tokenizer"] else None
+        index = Index(path, document["kind"], tokenizer, shards, document["has_valid_split"])
+        if index.kind not in (TEXT, TOKENS):
+            raise ValueError(f"unknown kind of record {index.kind!r}")
+        if (index.records, index.tokens) != (document["records"], document["tokens"]):
+            raise ValueError("its totals are not the sums over its shards")
+    except (KeyError, TypeError, ValueError) as error:
+        cause = f"no {error} entry" if isinstance(error, KeyError) else error
+        raise ShardloopError(f"{path} is damaged ({cause}); {REMEDY}") from error
+    return index
+
+
+def check_version(path: Path, what: str, found: object, known: int) -> None:
+    if found not in range(1, known + 1):
+        raise ShardloopError(
+            f"{path} has {what} format version {found}, and this shardloop reads up to version {known}; "
+            "upgrade shardloop"
+        )
+
+
+def publish(index: Index, superseded: Iterable[Path]) -> Index:
+    """Save an index whose files are in place, and only then delete the files that it supersedes."""
+    index.save()
+    in_use = {path.resolve() for shard in index.shards for path in (shard.path, shard.table)}
+    for path in superseded:
+        if path.resolve() not in in_use:
+            path.unlink(missing_ok=True)
+    return index
+
+
+def move_table(shard: Shard, destination: Path) -> Shard:
+    return replace(shard, table=shard.table.replace(destination))

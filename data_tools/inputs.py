@@ -1,0 +1,66 @@
+"""Expands the INPUT arguments (files, folders, globs) into an ordered list of files."""
+
+import glob
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from data_tools.errors import ShardloopError
+
+log = logging.getLogger("shardloop")
+
+# What operating systems and archivers leave in people's folders.
+_LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
+
+
+def find_files(inputs: Iterable[str | Path], leave_out: Iterable[Path] = ()) -> list[Path]:
+    """Each file once: arguments in the order given, a folder or glob in sorted order.
+
+    A search passes over hidden files and the folders in `leave_out`; a file that is named is taken.
+    """
+    seen_folders = {folder.resolve() for folder in leave_out}
+    found: dict[Path, Path] = {}
+    for argument in inputs:
+        path = Path(argument).expanduser()
+        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+        if not matches:
+            raise ShardloopError(f"{argument}: no such file or folder, and no file matches it as a pattern")
+        for match in matches:
+            for file in _walk(match, seen_folders) if match.is_dir() else [match]:
+                if not file.is_file():
+                    raise ShardloopError(f"{file}: a broken link, pipe or device; pass a regular file")
+                found.setdefault(file.resolve(), file)
+    return list(found.values())
+
+
+def _walk(folder: Path, seen_folders: set[Path]) -> Iterator[Path]:
+    seen_folders.add(folder.resolve())  # links may form a loop
+    for name in sorted(os.listdir(folder)):
+        path = folder / name
+        if name.startswith(".") or name.lower() in _LITTER:
+            continue
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in seen_folders:
+            yield from _walk(path, seen_folders)
+
+
+def find_corpus_files(inputs: Iterable[str], output_dir: Path) -> list[Path]:
+    """`find_files` for raw text, without the tokenizers and shards that were written among it."""
+    inputs = list(inputs)
+    if any(Path(argument).resolve() == output_dir.resolve() for argument in inputs):
+        raise ShardloopError(f"{output_dir} is both an input and --output_dir; choose another --output_dir")
+    files = find_files(inputs, leave_out=[output_dir])
+    named = {Path(argument) for argument in inputs}
+    ours = {file.parent for file in files if file.name == "tokenizer_config.json" or _is_table(file)}
+    for folder in sorted(ours):
+        log.warning("%s: left out, as it holds a tokenizer or shards and not text", folder)
+    files = [file for file in files if file in named or file.parent not in ours]
+    if not files:
+        raise ShardloopError(f"no text files in {', '.join(inputs)}; the corpus is empty")
+    return files
+
+
+def _is_table(file: Path) -> bool:
+    return file.name.startswith("shard-") and file.suffix == ".idx"

@@ -1,0 +1,81 @@
+"""One line of a shard: a JSON object with `input_ids` and, optionally, lists that are aligned with it."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+IGNORE = -100  # the label of a position that adds nothing to the loss
+LABEL_FIELDS = ("mlm_labels", "labels")
+_FIELDS = ("input_ids", "token_type_ids", "attention_mask", *LABEL_FIELDS)
+_LARGEST_ID = 2**31 - 1
+
+Record = dict[str, np.ndarray]
+
+
+def encode_record(input_ids: list[int]) -> bytes:
+    return json.dumps({"input_ids": input_ids}, separators=(",", ":")).encode() + b"\n"
+
+
+def decode_record(line: bytes) -> Record:
+    """The arrays of a line that `check_record` has accepted, without their padding."""
+    return _to_arrays(json.loads(line))
+
+
+def check_record(line: bytes) -> Record:
+    """`decode_record` for a line that nobody has checked. A ValueError says what is wrong with it."""
+    fields = parse_object(line)
+    if "input_ids" not in fields:
+        raise ValueError(
+            f'no "input_ids" field (found: {field_names(fields)}); '
+            "turn text into shards with `python -m data_tools build`"
+        )
+    for name in _FIELDS:
+        if name == "input_ids" or fields.get(name) is not None:
+            _check_field(name, fields[name], fields["input_ids"])
+    return _to_arrays(fields)
+
+
+def _check_field(name: str, values: Any, input_ids: Any) -> None:
+    allowed_types = {int, bool} if name == "attention_mask" else {int}
+    if not isinstance(values, list) or not set(map(type, values)) <= allowed_types:
+        raise ValueError(f'"{name}" must be a flat list of whole numbers, not {json.dumps(values)[:40]}')
+    if len(values) != len(input_ids):
+        raise ValueError(f'"{name}" has {len(values)} values for {len(input_ids)} "input_ids"; align them')
+    largest = 1 if name == "attention_mask" else _LARGEST_ID
+    distinct = set(values) - ({IGNORE} if name in LABEL_FIELDS else set())
+    for value in (min(distinct, default=0), max(distinct, default=0)):
+        if not 0 <= value <= largest:
+            hint = f", or {IGNORE} for no label" if name in LABEL_FIELDS else ""
+            raise ValueError(f'"{name}" holds {value}; its values must be 0 to {largest}{hint}')
+
+
+def _to_arrays(fields: dict[str, Any]) -> Record:
+    record = {name: np.array(fields[name], np.int32) for name in _FIELDS if fields.get(name) is not None}
+    if "attention_mask" not in record:
+        return record
+    real = record.pop("attention_mask") == 1
+    return {name: values[real] for name, values in record.items()}
+
+
+def largest_id(record: Record) -> int:
+    return max(int(record[name].max(initial=0)) for name in ("input_ids", *LABEL_FIELDS) if name in record)
+
+
+def parse_object(line: str | bytes) -> dict[str, Any]:
+    """One line of any JSONL file. A ValueError says what is wrong with it."""
+    try:
+        fields = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"not valid JSON ({error.msg}, character {error.pos + 1}); each line must be one whole object"
+        ) from error
+    except (UnicodeError, RecursionError) as error:
+        raise ValueError("not JSON in UTF-8, or nested too deeply; mend or remove the line") from error
+    if not isinstance(fields, dict):
+        raise ValueError(f"{json.dumps(fields)[:40]} is not a JSON object; each line must be one")
+    return fields
+
+
+def field_names(fields: dict[str, Any]) -> str:
+    return ", ".join(json.dumps(name) for name in list(fields)[:12]) or "no fields"

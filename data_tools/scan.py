@@ -1,0 +1,143 @@
+"""Reads whole token shards: to index those that users made themselves, and to verify an index."""
+
+import codecs
+import logging
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from data_tools.errors import ShardloopError
+from data_tools.index import REMEDY, TOKENS, Index, Shard, TableWriter, load_index, move_table, publish
+from data_tools.inputs import find_files
+from data_tools.lines import decompressor
+from data_tools.progress import byte_bar
+from data_tools.records import check_record, largest_id
+from data_tools.storage import file_checksum
+from data_tools.tokenizer import TokenizerInfo
+
+log = logging.getLogger("shardloop")
+
+
+def find_shards(inputs: Iterable[str | Path]) -> list[Path]:
+    """Files that are named, and those found in folders and by globs that are or begin like JSONL."""
+    inputs = list(inputs)
+    named = {Path(argument).expanduser() for argument in inputs}
+    shards, others = [], []
+    for file in find_files(inputs):
+        if file in named or seems_jsonl(file):
+            shards.append(file)
+        elif file.suffix != ".idx":
+            others.append(file)
+    if others:
+        log.warning("left out, as not JSONL: %s (%d in all)", others[0], len(others))
+    if not shards:
+        raise ShardloopError(f"no JSONL shards in {', '.join(map(str, inputs))}; the corpus is empty")
+    return shards
+
+
+def seems_jsonl(file: Path) -> bool:
+    if {".jsonl", ".ndjson"} & {suffix.lower() for suffix in file.suffixes[-2:]}:
+        return True
+    with file.open("rb") as stream:
+        head = stream.read(2**20).removeprefix(codecs.BOM_UTF8).lstrip()
+    return head.startswith(b"{") and b'"input_ids"' in head.partition(b"\n")[0]
+
+
+def index_shards(files: list[Path], output: Path) -> Index:
+    """Check every record, and write `output` and a folder of tables beside it."""
+    superseded = _earlier_tables(output)
+    tables = output.with_name(f"{output.name}.tables")
+    tables.mkdir(parents=True, exist_ok=True)
+    shards = []
+    total = sum(file.stat().st_size for file in files)
+    with byte_bar("indexing", total) as bar, tempfile.TemporaryDirectory(prefix=".", dir=tables) as staging:
+        for number, file in enumerate(files):
+            shards.append(_scan(file, Path(staging, str(number)), bar))
+        if not any(shard.tokens for shard in shards):
+            others = f" and {len(files) - 1} more" if len(files) > 1 else ""
+            raise ShardloopError(f"{files[0]}{others}: no tokens; the corpus is empty")
+        shards = [move_table(shard, tables / f"{shard.sha256[:16]}.idx") for shard in shards]
+    kind, tokenizer = _origin(shards)
+    return publish(Index(output, kind, tokenizer, tuple(shards)), superseded)
+
+
+def _earlier_tables(output: Path) -> list[Path]:
+    if not output.exists():
+        return []
+    with suppress(ShardloopError):
+        tables = [shard.table for shard in load_index(output).shards]
+        if all(table.parent.name == f"{output.name}.tables" for table in tables):
+            return tables
+    raise ShardloopError(f"{output} exists, and is not from this command; choose another --output file")
+
+
+def _origin(shards: list[Shard]) -> tuple[str, TokenizerInfo | None]:
+    """Shards that `build` wrote keep their kind and tokenizer, however they are named to us."""
+    known: dict[str, Index] = {}
+    for folder in {shard.path.parent for shard in shards}:
+        with suppress(ShardloopError):
+            index = load_index(folder)
+            known |= {shard.sha256: index for shard in index.shards if index.tokenizer}
+    origins = [known.get(shard.sha256) for shard in shards]
+    tokenizers = [origin and origin.tokenizer and origin.tokenizer.fingerprint for origin in origins]
+    for shard, tokenizer in zip(shards, tokenizers, strict=True):
+        if tokenizer != tokenizers[0]:
+            raise ShardloopError(
+                f"{shards[0].path} and {shard.path} were not built with the same tokenizer; "
+                "build all the text with one, or index them apart"
+            )
+    return (origins[0].kind, origins[0].tokenizer) if origins[0] else (TOKENS, None)
+
+
+def _scan(path: Path, table_path: Path, bar: tqdm) -> Shard:
+    table = TableWriter(table_path)
+    max_id = max_token_type = with_mlm_labels = with_labels = 0
+    with path.open("rb") as file:
+        head = file.peek(16)
+        if decompressor(head):
+            raise ShardloopError(f"{path} is compressed, and training seeks in its shards; decompress it")
+        if b"\0" in head[:16]:
+            raise ShardloopError(f"{path} is binary or UTF-16; a shard must be JSONL in UTF-8")
+        for number, line in enumerate(file, 1):
+            bar.update(len(line))
+            if not line.removeprefix(codecs.BOM_UTF8).strip():
+                table.skip(line)
+                continue
+            try:
+                record = check_record(line)
+            except ValueError as error:
+                raise ShardloopError(f"{path}:{number}: {error}") from error
+            table.add(line, len(record["input_ids"]))
+            max_id = max(max_id, largest_id(record))
+            if "token_type_ids" in record:
+                max_token_type = max(max_token_type, int(record["token_type_ids"].max(initial=0)))
+            with_mlm_labels += "mlm_labels" in record
+            with_labels += "labels" in record
+    shard = table.finish(path, max_id)
+    return replace(
+        shard, max_token_type=max_token_type, with_mlm_labels=with_mlm_labels, with_labels=with_labels
+    )
+
+
+def verify(index: Index) -> list[str]:
+    """Index every shard afresh and compare. Returns a message for each shard that differs."""
+    problems = []
+    total = sum(shard.bytes for shard in index.shards)
+    with byte_bar("verifying", total) as bar, tempfile.TemporaryDirectory() as scratch:
+        for shard in index.shards:
+            try:
+                shard.check_files()
+                fresh = _scan(shard.path, Path(scratch, "table"), bar)
+                if fresh.sha256 != shard.sha256:
+                    raise ShardloopError(f"{shard.path} has changed since it was indexed; {REMEDY}")
+                if file_checksum(fresh.table) != file_checksum(shard.table):
+                    raise ShardloopError(f"{shard.table} is damaged; {REMEDY}")
+                if replace(fresh, table=shard.table) != shard:
+                    raise ShardloopError(f"{index.path} has wrong counts for {shard.path}; {REMEDY}")
+            except ShardloopError as error:
+                problems.append(str(error))
+    return problems

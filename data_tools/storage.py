@@ -1,0 +1,84 @@
+"""File-system primitives that indexes and checkpoints share: atomic writes, checksums and locks."""
+
+import errno
+import fcntl
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from data_tools.errors import ShardloopError
+
+log = logging.getLogger("shardloop")
+
+
+def sync(path: Path) -> None:
+    """Push a file's bytes, or a folder's entries, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader, or a crash, sees the old file or the new one, and never a part."""
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        sync(draft)
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    sync(path.parent)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    """Parse a small JSON file, in any Unicode encoding and with or without a byte-order mark."""
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise ShardloopError(f"{path}: {error.strerror}; check the path") from error
+    except json.JSONDecodeError as error:
+        raise ShardloopError(f"{path}:{error.lineno}: not valid JSON ({error.msg})") from error
+    except (ValueError, RecursionError) as error:
+        raise ShardloopError(f"{path}: not a JSON file in UTF-8") from error
+
+
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def json_checksum(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+@contextmanager
+def locked(path: Path, if_busy: str | None = None) -> Iterator[None]:
+    """Hold a lock on `path`. Waits for it, or fails with the message `if_busy`.
+
+    A POSIX lock ends with its process, however that dies, and forked children do not inherit it.
+    It also ends when the process closes any other handle on `path`, so the holder must open none.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if if_busy else 0))
+        except (BlockingIOError, PermissionError):
+            raise ShardloopError(if_busy) from None
+        except OSError:
+            log.warning("%s is on a file system without locks: run one job at a time in it", path.parent)
+        yield

@@ -1,0 +1,158 @@
+"""Loads a tokenizer in any of the forms that users have, and describes it for an index.
+
+transformers is imported where it is needed: it takes seconds, and most commands do without it.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from data_tools.errors import ShardloopError, first_line
+from data_tools.lines import read_lines
+from data_tools.storage import json_checksum
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast as Tokenizer
+
+# A lone tokenizer.json does not say which token has which role, so they are known by their usual names.
+_USUAL_NAMES = {
+    "pad": ("[PAD]", "<pad>", "<|padding|>"),
+    "unk": ("[UNK]", "<unk>"),
+    "cls": ("[CLS]", "<cls>", "<s>"),
+    "sep": ("[SEP]", "<sep>", "</s>"),
+    "mask": ("[MASK]", "<mask>"),
+    "bos": ("<s>", "<bos>", "<|begin_of_text|>", "<|endoftext|>"),
+    "eos": ("</s>", "<eos>", "<|end_of_text|>", "<|endoftext|>"),
+}
+# Tokenizers with one vocabulary can still differ in case and accents. Part of the index format.
+_FINGERPRINT_TEXT = "The quick Brown fox, at the café."
+
+
+@dataclass(frozen=True)
+class TokenizerInfo:
+    """What an index remembers of its tokenizer: enough to recognise it, and to frame and mask without it."""
+
+    source: str  # a hub name, or a path relative to the index; only `inspect` uses it, to decode
+    fingerprint: str
+    size: int
+    special_ids: dict[str, int]  # by role: pad, unk, cls, sep, mask, bos, eos
+    all_special_ids: list[int]
+    prefix: list[int]  # the frame of a masked-LM sequence
+    suffix: list[int]
+
+
+def load_tokenizer(source: str) -> "Tokenizer":
+    """From a Hugging Face folder or name, a lone tokenizer.json or vocab.txt, or a folder with one."""
+    path = Path(source).expanduser()
+    try:
+        tokenizer = _load_local(path) if path.exists() else _load_named(source)
+    except ShardloopError:
+        raise
+    except Exception as error:  # the Rust library raises nothing narrower
+        raise ShardloopError(f"{source}: cannot load a tokenizer from it ({first_line(error)})") from error
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ShardloopError(f"{source}: this tokenizer has no tokenizer.json form; convert it to a fast one")
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ShardloopError(f"{source}: the tokenizer has no vocabulary; is its tokenizer.json missing?")
+    # Some tokenizer.json files ask for these, and would cut or pad every document unnoticed.
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
+
+
+def check_hub_name(source: str) -> None:
+    """Refuse at once a source that is not on disk and reads as a path, instead of asking the hub for it."""
+    parts = source.split("/")
+    if len(parts) > 2 or source.startswith((".", "~", "/")) or (len(parts) == 2 and Path(parts[0]).is_dir()):
+        raise ShardloopError(f"{source}: no such file or folder; check the path")
+
+
+def _load_named(name: str) -> "Tokenizer":
+    check_hub_name(name)
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except OSError as error:
+        raise ShardloopError(
+            f"{name}: no such file or folder, and no such tokenizer could be fetched from the Hugging Face hub"
+        ) from error
+
+
+def _load_local(path: Path) -> "Tokenizer":
+    folder = path if path.is_dir() else path.parent
+    usual = [folder / "tokenizer.json", folder / "vocab.txt"]
+    if not (path.is_dir() or path in usual) or not (folder / "tokenizer_config.json").exists():
+        # AutoTokenizer would guess from a model's config here, and may lower-case or lose the vocabulary.
+        lone = path if path.is_file() else next((file for file in usual if file.exists()), None)
+        if lone:
+            return _load_tokenizer_json(lone) if lone.suffix == ".json" else _load_vocab_txt(lone)
+        if not (folder / "config.json").exists():
+            raise ShardloopError(
+                f"{path}: no tokenizer.json or vocab.txt in it; make one with `python -m data_tools tokenizer`"
+            )
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _load_tokenizer_json(path: Path) -> "Tokenizer":
+    from tokenizers import Tokenizer as Backend
+
+    return wrap(Backend.from_str(path.read_text(encoding="utf-8-sig")))
+
+
+def wrap(backend: Any) -> "Tokenizer":
+    """A transformers tokenizer around one of the `tokenizers` library, with its special tokens named."""
+    from transformers import PreTrainedTokenizerFast
+
+    # In a big vocabulary "<s>" may be a piece of HTML: where special tokens are declared, those count.
+    declared = {token.content for token in backend.get_added_tokens_decoder().values()} or backend.get_vocab()
+    roles = {role: next((n for n in names if n in declared), None) for role, names in _USUAL_NAMES.items()}
+    named = {f"{role}_token": name for role, name in roles.items() if name}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **named)
+
+
+def _load_vocab_txt(path: Path) -> "Tokenizer":
+    from transformers import BertTokenizer
+
+    vocabulary = {line.removesuffix("\n"): number - 1 for number, line in read_lines(path)}
+    if "[UNK]" not in vocabulary:
+        raise ShardloopError(f"{path}: not a WordPiece vocabulary (one token a line, [UNK] among them)")
+    cased = any(token.isalpha() and token.isascii() and not token.islower() for token in vocabulary)
+    return BertTokenizer(vocab=vocabulary, do_lower_case=not cased)
+
+
+def ensure_frame(tokenizer: "Tokenizer") -> None:
+    """Make a tokenizer that has CLS and SEP, but does not add them, add them from now on."""
+    from tokenizers.processors import TemplateProcessing
+
+    cls, sep = tokenizer.cls_token, tokenizer.sep_token
+    if cls and sep and not tokenizer.backend_tokenizer.num_special_tokens_to_add(False):
+        tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+            single=f"{cls} $A {sep}",
+            pair=f"{cls} $A {sep} $B:1 {sep}:1",
+            special_tokens=[(cls, tokenizer.cls_token_id), (sep, tokenizer.sep_token_id)],
+        )
+
+
+def fingerprint(tokenizer: "Tokenizer", size: int) -> str:
+    """Of the first `size` ids, so that a tokenizer with tokens added later still reads older shards."""
+    vocabulary = sorted((id_, token) for token, id_ in tokenizer.get_vocab().items() if id_ < size)
+    sample = tokenizer.backend_tokenizer.encode(_FINGERPRINT_TEXT, add_special_tokens=False).ids
+    return json_checksum([vocabulary, sample])
+
+
+def describe(tokenizer: "Tokenizer", source: str = "") -> TokenizerInfo:
+    size = max(tokenizer.get_vocab().values()) + 1
+    roles = {role: getattr(tokenizer, f"{role}_token_id") for role in _USUAL_NAMES}
+    roles = {role: id_ for role, id_ in roles.items() if id_ is not None}
+    declared = {id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
+
+    framed = tokenizer.backend_tokenizer.encode(_FINGERPRINT_TEXT)
+    text = [position for position, added in enumerate(framed.special_tokens_mask) if not added]
+    prefix, suffix = (framed.ids[: text[0]], framed.ids[text[-1] + 1 :]) if text else ([], [])
+    if not prefix + suffix and {"cls", "sep"} <= roles.keys():
+        prefix, suffix = [roles["cls"]], [roles["sep"]]
+    special = sorted(declared | set(tokenizer.all_special_ids))
+    return TokenizerInfo(source, fingerprint(tokenizer, size), size, roles, special, prefix, suffix)
