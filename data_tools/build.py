@@ -5,7 +5,6 @@ So a build that fails or is killed leaves an earlier one in the same folder whol
 """
 
 import hashlib
-import os
 import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from data_tools.errors import ShardloopError
-from data_tools.index import TEXT, Index, Shard, TableWriter, load_index, move_table, publish
+from data_tools.index import TEXT, Index, Shard, TableWriter, load_index, move_table, publish, seen_from
 from data_tools.readers import Corpus
 from data_tools.records import encode_record
 from data_tools.storage import locked, sync
@@ -59,7 +58,7 @@ def build(
                 train, valid = (_ShardWriter(staging / name, shard_size) for name in ("train", "valid"))
                 tally = Tally()
                 documents = corpus.documents("tokenising")
-                for ids in islice(_tokenise(documents, tokenizer, tally), max_records):
+                for ids in islice(_tokenise(_batches(documents, max_records), tokenizer, tally), max_records):
                     split.deal(ids, train, valid)
                 train.close()
                 valid.close()
@@ -68,10 +67,11 @@ def build(
                 if not valid_fraction or (train.shards and valid.shards):
                     break
                 split.fill_both_sides()
+            # All shards are in place before either index changes.
+            index = replace(train.move_to(output_dir, info), has_valid_split=bool(valid_fraction))
             valid_index = None
             if valid_fraction:
                 valid_index = publish(valid.move_to(valid_dir, info), _files(earlier_valid))
-            index = replace(train.move_to(output_dir, info), has_valid_split=bool(valid_fraction))
             publish(index, _files(earlier))
             if earlier_valid and not valid_fraction:  # its records are now among those trained on
                 for path in (earlier_valid.path, *_files(earlier_valid)):
@@ -88,7 +88,7 @@ def _earlier_build(folder: Path) -> Index | None:
         index = load_index(folder)
     except ShardloopError:
         index = None
-    if index is None or index.kind != TEXT or any(shard.table.parent != folder for shard in index.shards):
+    if index is None or index.kind != TEXT or any(path.parent != folder for path in _files(index)):
         raise ShardloopError(
             f"{folder / 'index.json'} is not from a build that this one can replace; "
             "delete it, or choose another --output_dir"
@@ -100,9 +100,9 @@ def _files(index: Index | None) -> list[Path]:
     return [path for shard in index.shards for path in (shard.path, shard.table)] if index else []
 
 
-def _tokenise(documents: Iterable[str], tokenizer: Any, tally: Tally) -> Iterator[list[int]]:
+def _tokenise(batches: Iterable[list[str]], tokenizer: Any, tally: Tally) -> Iterator[list[int]]:
     unknown = tokenizer.unk_token_id
-    for batch in _batches(documents):
+    for batch in batches:
         encodings = tokenizer.backend_tokenizer.encode_batch_fast(batch, add_special_tokens=False)
         for document, encoding in zip(batch, encodings, strict=True):
             if (ids := encoding.ids) and not document.isspace():
@@ -112,14 +112,14 @@ def _tokenise(documents: Iterable[str], tokenizer: Any, tally: Tally) -> Iterato
                 tally.empty_documents += 1
 
 
-def _batches(documents: Iterable[str]) -> Iterator[list[str]]:
+def _batches(documents: Iterable[str], longest: int | None) -> Iterator[list[str]]:
     """Enough text at once to keep the tokenizer's threads busy, and no more."""
     batch: list[str] = []
     size = 0
     for document in documents:
         batch.append(document)
         size += len(document) + 100  # a short document still costs an object
-        if size >= _CHARACTERS_PER_BATCH:
+        if size >= _CHARACTERS_PER_BATCH or len(batch) == longest:
             yield batch
             batch, size = [], 0
     yield batch
@@ -159,9 +159,7 @@ class _ShardWriter:
         for shard in self.shards:
             path = shard.path.replace(folder / f"{shard.path.stem}-{shard.sha256[:8]}.jsonl")
             moved.append(move_table(replace(shard, path=path), path.with_suffix(".idx")))
-        if (source := Path(info.source).expanduser()).exists():
-            info = replace(info, source=os.path.relpath(source.resolve(), folder.resolve()))
-        return Index(folder / "index.json", TEXT, info, tuple(moved))
+        return Index(folder / "index.json", TEXT, seen_from(folder, info), tuple(moved))
 
 
 class _Split:

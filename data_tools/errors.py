@@ -1,6 +1,7 @@
 """The one exception that reaches the user as a message instead of a traceback."""
 
 import errno
+import io
 import sys
 from collections.abc import Callable
 
@@ -22,6 +23,8 @@ def first_line(error: BaseException) -> str:
 
 def exit_status(command: Callable[[], None]) -> int:
     """Run a single-process command, and turn its failure into one line and a status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # samples hold text that the locale may lack
     try:
         command()
     except (ShardloopError, OSError) as error:

@@ -1,7 +1,7 @@
 """The index format, and its one owner: `index.json`, and a binary table of records for each shard.
 
 `build` and `scan` write it. The trainer computes its order from the tables alone, and then reads
-single records by their offsets. docs/formats.md is the specification.
+single records by their offsets. docs/index-format.md is the specification.
 """
 
 import hashlib
@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from data_tools.errors import ShardloopError
+from data_tools.inputs import expand_home
 from data_tools.records import Record, decode_record
 from data_tools.storage import json_checksum, read_json, sync, write_json
 from data_tools.tokenizer import TokenizerInfo
@@ -143,6 +144,14 @@ class Index:
         """Names the data by its content, wherever it is stored."""
         return json_checksum([self.kind, *(shard.sha256 for shard in self.shards)])
 
+    @property
+    def tokenizer_source(self) -> str | None:
+        """The tokenizer that built the shards, as a path from the working folder or as a hub name."""
+        if not self.tokenizer:
+            return None
+        beside = self.path.resolve().parent / self.tokenizer.source
+        return str(beside) if beside.exists() else self.tokenizer.source
+
     def locate(self, record: int) -> tuple[Shard, int]:
         """The shard that holds a record, and the record's number within it."""
         shard = int(self._starts.searchsorted(record, side="right")) - 1
@@ -150,7 +159,7 @@ class Index:
 
     def lengths(self, start: int, stop: int) -> np.ndarray:
         """Token counts of records `start` to `stop`, without opening a shard."""
-        parts = []
+        parts = [np.empty(0, np.uint32)]
         while start < stop:
             shard, first = self.locate(start)
             parts.append(shard.rows(first, min(first + stop - start, shard.records))["tokens"])
@@ -178,6 +187,16 @@ class Index:
         )
 
 
+def seen_from(folder: Path, tokenizer: TokenizerInfo) -> TokenizerInfo:
+    """For an index in `folder`: a tokenizer on disk is named relative to it, so both can move together."""
+    source = expand_home(tokenizer.source)
+    if not source.exists():
+        return tokenizer
+    # The last part stays unresolved: in the hub's cache, tokenizer.json is a link to a nameless blob.
+    source = source.resolve() if source.is_dir() else source.parent.resolve() / source.name
+    return replace(tokenizer, source=os.path.relpath(source, folder.resolve()))
+
+
 def is_index(document: Any) -> bool:
     return isinstance(document, dict) and "format_version" in document
 
@@ -185,7 +204,7 @@ def is_index(document: Any) -> bool:
 def load_index(path: Path) -> Index:
     """Open an index file, or the `index.json` of a folder."""
     path = path / "index.json" if path.is_dir() else path
-    document = read_json(path)
+    document = {} if path.suffix.lower() == ".jsonl" else read_json(path)  # a shard may be huge
     if not is_index(document):
         raise ShardloopError(f"{path} is not an index; make one with `python -m data_tools build` or `index`")
     check_version(path, "index", document["format_version"], FORMAT_VERSION)
@@ -199,6 +218,12 @@ def load_index(path: Path) -> Index:
         index = Index(path, document["kind"], tokenizer, shards, document["has_valid_split"])
         if index.kind not in (TEXT, TOKENS):
             raise ValueError(f"unknown kind of record {index.kind!r}")
+        for shard in shards:
+            for name, value in vars(shard).items():
+                if name not in ("path", "table", "sha256") and (type(value) is not int or value < 0):
+                    raise ValueError(f"{name} is {value!r} for {shard.path.name}")
+        if not index.tokens:
+            raise ValueError("it lists no tokens")
         if (index.records, index.tokens) != (document["records"], document["tokens"]):
             raise ValueError("its totals are not the sums over its shards")
     except (KeyError, TypeError, ValueError) as error:

@@ -14,6 +14,11 @@ log = logging.getLogger("shardloop")
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
 
 
+def expand_home(path: str | Path) -> Path:
+    """Unlike `Path.expanduser`, leaves a name such as "~draft.txt" alone instead of raising."""
+    return Path(os.path.expanduser(path))
+
+
 def find_files(inputs: Iterable[str | Path], leave_out: Iterable[Path] = ()) -> list[Path]:
     """Each file once: arguments in the order given, a folder or glob in sorted order.
 
@@ -22,8 +27,8 @@ def find_files(inputs: Iterable[str | Path], leave_out: Iterable[Path] = ()) -> 
     seen_folders = {folder.resolve() for folder in leave_out}
     found: dict[Path, Path] = {}
     for argument in inputs:
-        path = Path(argument).expanduser()
-        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+        path = expand_home(argument)
+        matches = [path] if path.exists() else _matches(path)
         if not matches:
             raise ShardloopError(f"{argument}: no such file or folder, and no file matches it as a pattern")
         for match in matches:
@@ -32,6 +37,11 @@ def find_files(inputs: Iterable[str | Path], leave_out: Iterable[Path] = ()) -> 
                     raise ShardloopError(f"{file}: a broken link, pipe or device; pass a regular file")
                 found.setdefault(file.resolve(), file)
     return list(found.values())
+
+
+def _matches(pattern: Path) -> list[Path]:
+    matches = sorted(map(Path, glob.glob(str(pattern), recursive=True)))
+    return [match for match in matches if not _LITTER & {part.lower() for part in match.parts}]
 
 
 def _walk(folder: Path, seen_folders: set[Path]) -> Iterator[Path]:
@@ -49,12 +59,12 @@ def _walk(folder: Path, seen_folders: set[Path]) -> Iterator[Path]:
 def find_corpus_files(inputs: Iterable[str], output_dir: Path) -> list[Path]:
     """`find_files` for raw text, without the tokenizers and shards that were written among it."""
     inputs = list(inputs)
-    if any(Path(argument).resolve() == output_dir.resolve() for argument in inputs):
+    if any(expand_home(argument).resolve() == output_dir.resolve() for argument in inputs):
         raise ShardloopError(f"{output_dir} is both an input and --output_dir; choose another --output_dir")
     files = find_files(inputs, leave_out=[output_dir])
-    named = {Path(argument) for argument in inputs}
+    named = {expand_home(argument) for argument in inputs}
     ours = {file.parent for file in files if file.name == "tokenizer_config.json" or _is_table(file)}
-    for folder in sorted(ours):
+    for folder in sorted(ours & {file.parent for file in files if file not in named}):
         log.warning("%s: left out, as it holds a tokenizer or shards and not text", folder)
     files = [file for file in files if file in named or file.parent not in ours]
     if not files:

@@ -22,6 +22,7 @@ _COMPRESSED: dict[bytes, Callable[..., Any]] = {
 _NOT_TEXT = {
     rb"\x28\xb5\x2f\xfd": "a zstd file; decompress it first",
     rb"PAR1\x15": "a Parquet file; export it as JSONL",
+    rb"ARROW1\x00": "an Arrow file; export it as JSONL",
     rb"PK\x03\x04": "a zip archive or an office document; unpack it, or save it as text",
     rb"(?s).{257}ustar": "a tar archive; unpack it first",
     rb"%PDF-": "a PDF; extract its text first",
@@ -52,6 +53,8 @@ def read_lines(
     with path.open("rb") as stored:
         try:
             opener = decompressor(stored.peek(16))
+            if path.suffix.lower() in (".gz", ".bz2", ".xz") and len(stored.peek(16)) < 2:
+                raise EOFError("it ends before its header does")
             stream = opener(stored) if opener else stored
             head = stream.read(512)
             stream.seek(0)
@@ -61,11 +64,16 @@ def read_lines(
             encoding = next((e for mark, e in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), encoding)
             text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
             for number, line in enumerate(text, 1):
-                if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
+                if "\0" in line:
+                    raise ShardloopError(
+                        f"{path}:{number}: holds a NUL byte; remove it, or leave the file out if it is "
+                        "binary, or pass --encoding utf-16-le if it is UTF-16 without a byte-order mark"
+                    )
+                if not line.isascii() and _UNDECODED.search(line):
                     raise _not_decodable(path, number, encoding)
                 if number % 64 == 0:
                     on_progress(stored.tell())
-                yield number, line.removeprefix("\ufeff")  # joined files have marks in the middle too
+                yield number, line.removeprefix("\ufeff") if number == 1 else line
         except UnicodeError as error:
             raise _not_decodable(path, number + 1, encoding) from error
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
@@ -77,5 +85,5 @@ def read_lines(
 def _not_decodable(path: Path, number: int, encoding: str) -> ShardloopError:
     return ShardloopError(
         f"{path}:{number}: not {encoding} text; if it is text, name its encoding "
-        "(such as --encoding cp1252, gb18030 or utf-16-le) or save it as UTF-8, and if not, leave it out"
+        "(such as --encoding cp1252 or gb18030) or save it as UTF-8, and if not, leave it out"
     )

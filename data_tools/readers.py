@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, islice, pairwise
 from pathlib import Path
@@ -16,11 +16,12 @@ from data_tools.records import field_names, parse_object
 
 log = logging.getLogger("shardloop")
 
-_SAMPLE_LINES = 2000
+_SAMPLE_LINES, _SAMPLE_CHARACTERS = 2000, 2**20
 _WRAP_WIDTH = 120  # nobody wraps text wider than this
 _SENTENCE_END = re.compile(r"""[.!?。！？…]["'”’»」)\]]*$""")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _DESCRIPTIONS = {
+    "empty": "empty",
     "jsonl": "JSONL",
     "line": "text, a document a line",
     "paragraph": "text, a document a paragraph",
@@ -60,7 +61,7 @@ class Corpus:
                 bar.update(done + position - bar.n)
 
             for file, form in self.forms.items():
-                lines = read_lines(file, self.options.encoding, show)
+                lines = _lines(file, self.options.encoding, show)
                 if form == "jsonl":
                     yield from _json_documents(file, lines, self.options.text_field)
                 else:
@@ -69,8 +70,25 @@ class Corpus:
                 done += sizes[file]
 
 
+def _lines(path: Path, encoding: str, on_progress: Callable[[int], object]) -> Iterator[tuple[int, str]]:
+    for number, line in read_lines(path, encoding, on_progress):
+        yield number, line.removeprefix("\ufeff")  # joined files have byte-order marks in the middle
+
+
+def _sample(path: Path, encoding: str) -> list[str]:
+    sample, size = [], 0
+    for _, line in islice(_lines(path, encoding, lambda position: None), _SAMPLE_LINES):
+        sample.append(line.strip())
+        size += len(line)
+        if size > _SAMPLE_CHARACTERS:  # a line may be a whole book
+            break
+    return sample
+
+
 def _detect_form(path: Path, options: ReadOptions) -> str:
-    sample = [line.strip() for _, line in islice(read_lines(path, options.encoding), _SAMPLE_LINES)]
+    sample = _sample(path, options.encoding)
+    if not sample:
+        return "empty"
     filled = [line for line in sample if line]
     suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
     named_json = suffixes & {".jsonl", ".ndjson", ".json"}
@@ -78,7 +96,9 @@ def _detect_form(path: Path, options: ReadOptions) -> str:
         named_json or options.documents == "auto"
     ):
         raise ShardloopError(f"{path}: a JSON array; write it as JSONL, one object a line (`jq -c '.[]'`)")
-    if named_json or (filled and _is_json_object(filled[0])):
+    # By several lines, or JSONL whose first row is damaged would be tokenised as prose, braces and all.
+    objects = [_is_json_object(line) for line in filled[:10]]
+    if named_json or (any(objects) and 2 * sum(objects) >= len(objects)):
         return "jsonl"
     if options.documents != "auto":
         return options.documents
@@ -119,19 +139,20 @@ def _text_documents(lines: Iterable[str], form: str) -> Iterator[str]:
 
 
 def _json_documents(path: Path, lines: Iterable[tuple[int, str]], field: str) -> Iterator[str]:
-    for number, line in lines:
-        if not line.strip():
-            continue
+    filled = ((number, line) for number, line in lines if line.strip())
+    for earlier, (number, line) in enumerate(filled):
         try:
-            yield _text_of(parse_object(line), field)
+            yield _text_of(parse_object(line), field, is_first=not earlier)
         except ValueError as error:
             raise ShardloopError(f"{path}:{number}: {error}") from error
 
 
-def _text_of(record: dict[str, object], field: str) -> str:
+def _text_of(record: dict[str, object], field: str, is_first: bool) -> str:
     if field not in record:
         texts = {name: len(value) for name, value in record.items() if isinstance(value, str)}
-        if "input_ids" in record:
+        if not is_first:
+            advice = "earlier records have it, so mend or remove the line"
+        elif "input_ids" in record:
             advice = "these are tokens already: use `python -m data_tools index`"
         elif texts:
             advice = f"pass --text_field {max(texts, key=texts.__getitem__)}"

@@ -9,6 +9,7 @@ IGNORE = -100  # the label of a position that adds nothing to the loss
 LABEL_FIELDS = ("mlm_labels", "labels")
 _FIELDS = ("input_ids", "token_type_ids", "attention_mask", *LABEL_FIELDS)
 _LARGEST_ID = 2**31 - 1
+_ARRAY_ADVICE = "write a JSON array as JSONL (`jq -c '.[]'`)"
 
 Record = dict[str, np.ndarray]
 
@@ -37,9 +38,14 @@ def check_record(line: bytes) -> Record:
 
 
 def _check_field(name: str, values: Any, input_ids: Any) -> None:
+    wanted = "it must be a flat list of whole numbers"
+    if not isinstance(values, list):
+        raise ValueError(f'"{name}" is {json.dumps(values)[:40]}; {wanted}')
     allowed_types = {int, bool} if name == "attention_mask" else {int}
-    if not isinstance(values, list) or not set(map(type, values)) <= allowed_types:
-        raise ValueError(f'"{name}" must be a flat list of whole numbers, not {json.dumps(values)[:40]}')
+    if not set(map(type, values)) <= allowed_types:
+        for value in values:  # an array of floats writes 2 as 2.0
+            if type(value) not in allowed_types and not (isinstance(value, float) and value.is_integer()):
+                raise ValueError(f'"{name}" holds {json.dumps(value)[:40]}; {wanted}')
     if len(values) != len(input_ids):
         raise ValueError(f'"{name}" has {len(values)} values for {len(input_ids)} "input_ids"; align them')
     largest = 1 if name == "attention_mask" else _LARGEST_ID
@@ -65,15 +71,19 @@ def largest_id(record: Record) -> int:
 def parse_object(line: str | bytes) -> dict[str, Any]:
     """One line of any JSONL file. A ValueError says what is wrong with it."""
     try:
-        fields = json.loads(line)
+        fields = json.loads(line.rstrip())  # or a row cut inside a string would be blamed on its line end
     except json.JSONDecodeError as error:
-        raise ValueError(
-            f"not valid JSON ({error.msg}, character {error.pos + 1}); each line must be one whole object"
-        ) from error
+        if error.doc[error.pos - 1 : error.pos] == "\r" and error.msg == "Extra data":
+            raise ValueError("its lines end in a bare CR; save the file with LF or CRLF line ends") from error
+        cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+        advice = _ARRAY_ADVICE if error.doc.lstrip().startswith("[") else "mend or remove the line"
+        raise ValueError(f"not valid JSON ({cause}); a line must be one whole object, so {advice}") from error
     except (UnicodeError, RecursionError) as error:
         raise ValueError("not JSON in UTF-8, or nested too deeply; mend or remove the line") from error
     if not isinstance(fields, dict):
-        raise ValueError(f"{json.dumps(fields)[:40]} is not a JSON object; each line must be one")
+        is_array = isinstance(fields, list) and any(isinstance(item, dict) for item in fields)
+        advice = _ARRAY_ADVICE if is_array else "each line must be one"
+        raise ValueError(f"{json.dumps(fields)[:40]} is not a JSON object; {advice}")
     return fields
 
 

@@ -1,5 +1,6 @@
 """What `inspect` says about an index: counts, a histogram of lengths, and samples."""
 
+import logging
 import re
 from collections import Counter
 from itertools import groupby
@@ -11,6 +12,8 @@ from data_tools.errors import ShardloopError
 from data_tools.index import Index
 from data_tools.records import IGNORE, LABEL_FIELDS
 from data_tools.tokenizer import fingerprint, load_tokenizer
+
+log = logging.getLogger("shardloop")
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _SAMPLE_TOKENS = 200
@@ -83,13 +86,16 @@ def render(ids: np.ndarray, labels: np.ndarray, tokenizer: Any) -> str:
 
 
 def _find_tokenizer(index: Index, tokenizer_dir: str | None) -> Any:
-    if tokenizer_dir:
-        return load_tokenizer(tokenizer_dir)
-    if not index.tokenizer:
+    source = tokenizer_dir or index.tokenizer_source
+    if not source:
         return None
-    beside = index.path.parent / index.tokenizer.source
     try:
-        tokenizer = load_tokenizer(str(beside) if beside.exists() else index.tokenizer.source)
+        tokenizer = load_tokenizer(source)
+        if index.tokenizer and fingerprint(tokenizer, index.tokenizer.size) != index.tokenizer.fingerprint:
+            raise ShardloopError(f"{source} is not the tokenizer that built {index.path}; pass that one")
     except ShardloopError:
+        if tokenizer_dir:
+            raise
+        log.warning("showing ids, as the tokenizer is no longer at %s; name it with --tokenizer_dir", source)
         return None
-    return tokenizer if fingerprint(tokenizer, index.tokenizer.size) == index.tokenizer.fingerprint else None
+    return tokenizer

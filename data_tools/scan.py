@@ -11,8 +11,18 @@ from pathlib import Path
 from tqdm import tqdm
 
 from data_tools.errors import ShardloopError
-from data_tools.index import REMEDY, TOKENS, Index, Shard, TableWriter, load_index, move_table, publish
-from data_tools.inputs import find_files
+from data_tools.index import (
+    REMEDY,
+    TOKENS,
+    Index,
+    Shard,
+    TableWriter,
+    load_index,
+    move_table,
+    publish,
+    seen_from,
+)
+from data_tools.inputs import expand_home, find_files
 from data_tools.lines import decompressor
 from data_tools.progress import byte_bar
 from data_tools.records import check_record, largest_id
@@ -25,18 +35,32 @@ log = logging.getLogger("shardloop")
 def find_shards(inputs: Iterable[str | Path]) -> list[Path]:
     """Files that are named, and those found in folders and by globs that are or begin like JSONL."""
     inputs = list(inputs)
-    named = {Path(argument).expanduser() for argument in inputs}
+    named = {expand_home(argument) for argument in inputs}
     shards, others = [], []
     for file in find_files(inputs):
         if file in named or seems_jsonl(file):
             shards.append(file)
-        elif file.suffix != ".idx":
+        elif file.suffix != ".idx" and file.name != "index.json":
             others.append(file)
     if others:
         log.warning("left out, as not JSONL: %s (%d in all)", others[0], len(others))
     if not shards:
         raise ShardloopError(f"no JSONL shards in {', '.join(map(str, inputs))}; the corpus is empty")
-    return shards
+    held_out = _held_out({shard.parent for shard in shards}) - named
+    kept = [shard for shard in shards if shard in named or shard.parent not in held_out]
+    for folder in sorted(held_out - {shard.parent for shard in kept}):
+        log.warning("%s: left out, as it was held out for validation; name it to take it too", folder)
+    return kept
+
+
+def _held_out(folders: set[Path]) -> set[Path]:
+    """The validation splits that a search found together with their training shards."""
+    found = set()
+    for folder in folders:
+        with suppress(ShardloopError):
+            if folder / "valid" in folders and load_index(folder).has_valid_split:
+                found.add(folder / "valid")
+    return found
 
 
 def seems_jsonl(file: Path) -> bool:
@@ -49,6 +73,8 @@ def seems_jsonl(file: Path) -> bool:
 
 def index_shards(files: list[Path], output: Path) -> Index:
     """Check every record, and write `output` and a folder of tables beside it."""
+    if output.suffix.lower() in (".jsonl", ".ndjson"):
+        raise ShardloopError(f"{output} would be taken for a shard; give --output a name that ends in .json")
     superseded = _earlier_tables(output)
     tables = output.with_name(f"{output.name}.tables")
     tables.mkdir(parents=True, exist_ok=True)
@@ -61,7 +87,7 @@ def index_shards(files: list[Path], output: Path) -> Index:
             others = f" and {len(files) - 1} more" if len(files) > 1 else ""
             raise ShardloopError(f"{files[0]}{others}: no tokens; the corpus is empty")
         shards = [move_table(shard, tables / f"{shard.sha256[:16]}.idx") for shard in shards]
-    kind, tokenizer = _origin(shards)
+    kind, tokenizer = _origin(shards, output.parent)
     return publish(Index(output, kind, tokenizer, tuple(shards)), superseded)
 
 
@@ -75,7 +101,7 @@ def _earlier_tables(output: Path) -> list[Path]:
     raise ShardloopError(f"{output} exists, and is not from this command; choose another --output file")
 
 
-def _origin(shards: list[Shard]) -> tuple[str, TokenizerInfo | None]:
+def _origin(shards: list[Shard], new_folder: Path) -> tuple[str, TokenizerInfo | None]:
     """Shards that `build` wrote keep their kind and tokenizer, however they are named to us."""
     known: dict[str, Index] = {}
     for folder in {shard.path.parent for shard in shards}:
@@ -90,7 +116,10 @@ def _origin(shards: list[Shard]) -> tuple[str, TokenizerInfo | None]:
                 f"{shards[0].path} and {shard.path} were not built with the same tokenizer; "
                 "build all the text with one, or index them apart"
             )
-    return (origins[0].kind, origins[0].tokenizer) if origins[0] else (TOKENS, None)
+    origin = origins[0]
+    if not (origin and origin.tokenizer):
+        return TOKENS, None
+    return origin.kind, seen_from(new_folder, replace(origin.tokenizer, source=origin.tokenizer_source or ""))
 
 
 def _scan(path: Path, table_path: Path, bar: tqdm) -> Shard:

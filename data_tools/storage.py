@@ -52,7 +52,7 @@ def read_json(path: Path) -> Any:
     except OSError as error:
         raise ShardloopError(f"{path}: {error.strerror}; check the path") from error
     except json.JSONDecodeError as error:
-        raise ShardloopError(f"{path}:{error.lineno}: not valid JSON ({error.msg})") from error
+        raise ShardloopError(f"{path}:{error.lineno}: not valid JSON ({error.msg}); mend it") from error
     except (ValueError, RecursionError) as error:
         raise ShardloopError(f"{path}: not a JSON file in UTF-8") from error
 

@@ -3,16 +3,20 @@
 transformers is imported where it is needed: it takes seconds, and most commands do without it.
 """
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from data_tools.errors import ShardloopError, first_line
+from data_tools.inputs import expand_home
 from data_tools.lines import read_lines
-from data_tools.storage import json_checksum
+from data_tools.storage import json_checksum, read_json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast as Tokenizer
+
+log = logging.getLogger("shardloop")
 
 # A lone tokenizer.json does not say which token has which role, so they are known by their usual names.
 _USUAL_NAMES = {
@@ -43,7 +47,7 @@ class TokenizerInfo:
 
 def load_tokenizer(source: str) -> "Tokenizer":
     """From a Hugging Face folder or name, a lone tokenizer.json or vocab.txt, or a folder with one."""
-    path = Path(source).expanduser()
+    path = expand_home(source)
     try:
         tokenizer = _load_local(path) if path.exists() else _load_named(source)
     except ShardloopError:
@@ -63,7 +67,8 @@ def load_tokenizer(source: str) -> "Tokenizer":
 def check_hub_name(source: str) -> None:
     """Refuse at once a source that is not on disk and reads as a path, instead of asking the hub for it."""
     parts = source.split("/")
-    if len(parts) > 2 or source.startswith((".", "~", "/")) or (len(parts) == 2 and Path(parts[0]).is_dir()):
+    spelt_as_path = source.startswith((".", "~", "/")) or source.endswith(("/", ".json", ".txt"))
+    if spelt_as_path or len(parts) > 2 or (len(parts) == 2 and Path(parts[0]).is_dir()):
         raise ShardloopError(f"{source}: no such file or folder; check the path")
 
 
@@ -75,7 +80,7 @@ def _load_named(name: str) -> "Tokenizer":
         return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except OSError as error:
         raise ShardloopError(
-            f"{name}: no such file or folder, and no such tokenizer could be fetched from the Hugging Face hub"
+            f"{name}: no such file or folder, and no such tokenizer could be fetched from the hub"
         ) from error
 
 
@@ -89,11 +94,21 @@ def _load_local(path: Path) -> "Tokenizer":
             return _load_tokenizer_json(lone) if lone.suffix == ".json" else _load_vocab_txt(lone)
         if not (folder / "config.json").exists():
             raise ShardloopError(
-                f"{path}: no tokenizer.json or vocab.txt in it; make one with `python -m data_tools tokenizer`"
+                f"{path}: no tokenizer.json or vocab.txt in it; train one: `python -m data_tools tokenizer`"
             )
+    elif usual[1].exists() and "tokenizer_class" not in read_json(folder / "tokenizer_config.json"):
+        from transformers import BertTokenizer
+
+        # Older WordPiece folders name no class, and AutoTokenizer would take the model's.
+        if not (folder / "config.json").exists() or _model_type(folder) == "gpt2":
+            return BertTokenizer.from_pretrained(folder)
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _model_type(folder: Path) -> str | None:
+    return read_json(folder / "config.json").get("model_type")
 
 
 def _load_tokenizer_json(path: Path) -> "Tokenizer":
@@ -116,9 +131,19 @@ def wrap(backend: Any) -> "Tokenizer":
 def _load_vocab_txt(path: Path) -> "Tokenizer":
     from transformers import BertTokenizer
 
-    vocabulary = {line.removesuffix("\n"): number - 1 for number, line in read_lines(path)}
+    # Only ASCII spaces go: Chinese BERT's vocabulary has U+2028 as a token.
+    tokens = [line.strip(" \t\n") for _, line in read_lines(path)]
+    while tokens and not tokens[-1]:
+        tokens.pop()
+    vocabulary = {token: id_ for id_, token in enumerate(tokens)}
     if "[UNK]" not in vocabulary:
         raise ShardloopError(f"{path}: not a WordPiece vocabulary (one token a line, [UNK] among them)")
+    if "" in vocabulary:
+        log.warning(
+            "%s:%d: a blank line takes an id; remove it, unless a model was trained with it there",
+            path,
+            tokens.index("") + 1,
+        )
     cased = any(token.isalpha() and token.isascii() and not token.islower() for token in vocabulary)
     return BertTokenizer(vocab=vocabulary, do_lower_case=not cased)
 

@@ -28,7 +28,9 @@ def train_tokenizer(corpus: Corpus, output_dir: Path, kind: str, vocab_size: int
     tokenizer = wrap(train(corpus, vocab_size, lowercase))
     if kind == "wordpiece":  # the others may serve a causal model, whose prompts must not end in SEP
         ensure_frame(tokenizer)
-        tokenizer.init_kwargs["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
+        # As BERT's own tokenizer does, so that a pair of sentences is fine-tuned with its token types.
+        tokenizer.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
+        tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names  # only these are saved
     tokenizer.save_pretrained(output_dir)
     return len(tokenizer)
 
