@@ -1,0 +1,125 @@
+"""The checkpoint format, and its one owner: a Hugging Face folder that appears whole or not at all.
+
+saving.py decides when one is written and deleted, and resume.py which one a run continues from.
+docs/checkpoint-format.md is the specification.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from data_tools.errors import ShardloopError
+from data_tools.index import check_version
+from data_tools.storage import file_checksum, json_checksum, read_json, sync, write_json
+from trainer.model.pretrained import open_model
+
+FORMAT_VERSION = 1
+MANIFEST, STATE = "checkpoint.json", "trainer_state.pt"
+
+
+class Damaged(ShardloopError):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+    identity: dict[str, Any]  # what decides the run, and must not change
+    arithmetic: dict[str, Any]  # what may change, at the price of other rounding or dropout
+    validation: dict[str, Any] | None  # "loss" and "data", if this very step was validated
+
+
+def checkpoint_folders(output_dir: Path) -> dict[int, Path]:
+    """By step, newest first. Time stamps say nothing: copying a folder changes them."""
+    found = [path for path in output_dir.glob("step-*") if re.fullmatch(r"step-[1-9]\d*", path.name)]
+    return dict(sorted(((int(path.name[5:]), path) for path in found), reverse=True))
+
+
+@contextmanager
+def appearing_whole(path: Path) -> Iterator[Path]:
+    """Yields a hidden folder to fill, and gives it its name once all of it is on the disk."""
+    draft = path.with_name(f".saving-{path.name}")
+    draft.mkdir()
+    try:
+        yield draft
+        for file in (*draft.rglob("*"), draft):
+            sync(file)
+        draft.rename(path)
+        sync(path.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def delete(path: Path) -> None:
+    """The name goes first, so that a kill leaves no half of a checkpoint under it."""
+    doomed = path.rename(path.with_name(f".deleting-{path.name}"))
+    shutil.rmtree(doomed, ignore_errors=True)
+
+
+def clear_leftovers(output_dir: Path) -> None:
+    for path in (*output_dir.glob(".saving-*"), *output_dir.glob(".deleting-*")):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def write_model(folder: Path, model: Any, tokenizer: Any, carried: dict[str, torch.Tensor]) -> None:
+    model.save_pretrained(folder, state_dict=model.state_dict() | carried)
+    tokenizer.save_pretrained(folder)
+    for weights in folder.glob("*.safetensors"):  # written for their owner alone, whatever the umask
+        shutil.copymode(folder / "config.json", weights)
+
+
+def write_state(folder: Path, checkpoint: Checkpoint, state: dict[str, Any]) -> None:
+    """Completes a folder that holds the model, with the trainer's state and the list of all its files."""
+    with (folder / STATE).open("wb") as file:
+        torch.save(state | {"format_version": FORMAT_VERSION, "step": checkpoint.step}, file)
+    files = {
+        str(path.relative_to(folder)): {"bytes": path.stat().st_size, "sha256": file_checksum(path)}
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+    }
+    manifest = {"format_version": FORMAT_VERSION, **vars(checkpoint), "files": files}
+    del manifest["path"]
+    write_json(folder / MANIFEST, manifest | {"checksum": json_checksum(manifest)})
+
+
+def read_checkpoint(path: Path, check_files: bool) -> Checkpoint:
+    """Raises Damaged unless the manifest, and if asked every byte of the files, is as it was written."""
+    try:
+        manifest = read_json(path / MANIFEST)
+    except ShardloopError as error:
+        raise Damaged(f"{path} is damaged: its {MANIFEST} is missing or unreadable") from error
+    if not isinstance(manifest, dict) or not isinstance(manifest.get("format_version"), int):
+        raise Damaged(f"{path} is damaged: its {MANIFEST} names no format version")
+    check_version(path, "checkpoint", manifest["format_version"], FORMAT_VERSION)
+    if manifest.pop("checksum", None) != json_checksum(manifest):
+        raise Damaged(f"{path} is damaged: its {MANIFEST} has changed since it was written")
+    for name, written in manifest["files"].items() if check_files else ():
+        if not os.path.isfile(file := path / name):
+            raise Damaged(f"{path} is damaged: {name} is missing")
+        if file.stat().st_size != written["bytes"] or file_checksum(file) != written["sha256"]:
+            raise Damaged(f"{path} is damaged: {name} has changed since it was written")
+    return Checkpoint(
+        path, manifest["step"], manifest["identity"], manifest["arithmetic"], manifest["validation"]
+    )
+
+
+def load_checkpoint(checkpoint: Checkpoint, model: Any) -> dict[str, Any]:
+    """Puts the weights into `model` and returns the trainer's state. Both are read on the CPU."""
+    # Through transformers, which may store weights under other names than the model's own.
+    saved, report = open_model(str(checkpoint.path))
+    if report["missing_keys"]:
+        raise ShardloopError(
+            f"{checkpoint.path}: this transformers finds no {min(report['missing_keys'])} in it; "
+            "continue with the version that run.json names"
+        )
+    model.load_state_dict(saved.state_dict())
+    del saved
+    return torch.load(checkpoint.path / STATE, map_location="cpu", weights_only=True)

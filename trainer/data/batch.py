@@ -1,0 +1,73 @@
+"""The one layout of a micro-batch: its sequences end to end, without padding."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_tools.records import IGNORE
+from trainer.data.reader import Sequence
+
+
+@dataclass(frozen=True)
+class Batch:
+    input_ids: Tensor  # (tokens,)
+    token_type_ids: Tensor  # (tokens,)
+    position_ids: Tensor  # (tokens,), from 0 in each sequence
+    labels: Tensor  # (tokens,)
+    labelled: Tensor  # (label_count,): where the labels are, found here so that a GPU need not be asked
+    lengths: tuple[int, ...]
+    token_count: int  # 0 in a filler
+    dropout_seed: int
+
+    @property
+    def label_count(self) -> int:
+        return len(self.labelled)
+
+    def to(self, device: torch.device) -> "Batch":
+        return self._map(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def pin_memory(self) -> "Batch":
+        return self._map(Tensor.pin_memory)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A tensor leaves a loader worker through a shared-memory file, and a step of many
+        # micro-batches would run out of file handles. An array goes through the pipe.
+        return _from_arrays, (vars(self._map(Tensor.numpy)),)
+
+    def _map(self, change: Callable[[Any], Any]) -> "Batch":
+        arrays = {name: value for name, value in vars(self).items() if isinstance(value, Tensor | np.ndarray)}
+        return replace(self, **{name: change(value) for name, value in arrays.items()})
+
+
+def _from_arrays(fields: dict[str, Any]) -> Batch:
+    return Batch(**fields)._map(torch.from_numpy)
+
+
+def pack(sequences: list[Sequence], dropout_seed: int = 0) -> Batch:
+    def joined(parts: list[np.ndarray]) -> Tensor:
+        return torch.from_numpy(np.concatenate(parts, dtype=np.int64))
+
+    # Neighbours of equal length share one call of the attention kernel.
+    sequences = sorted(sequences, key=lambda sequence: len(sequence.input_ids))
+    lengths = tuple(len(sequence.input_ids) for sequence in sequences)
+    labels = joined([sequence.labels for sequence in sequences])
+    return Batch(
+        input_ids=joined([sequence.input_ids for sequence in sequences]),
+        token_type_ids=joined([sequence.token_type_ids for sequence in sequences]),
+        position_ids=joined([np.arange(length) for length in lengths]),
+        labels=labels,
+        labelled=(labels != IGNORE).nonzero()[:, 0],
+        lengths=lengths,
+        token_count=sum(lengths),
+        dropout_seed=dropout_seed,
+    )
+
+
+def filler(sequence: Sequence, length: int = 8) -> Batch:
+    """The start of a real sequence, without labels: it joins in the collectives, and weighs nothing."""
+    ids = sequence.input_ids[:length]
+    return replace(pack([Sequence(ids, np.zeros_like(ids), np.full_like(ids, IGNORE))]), token_count=0)

@@ -1,0 +1,57 @@
+"""Refuses, before any training, shards that do not fit the tokenizer or the model."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from data_tools.errors import ShardloopError
+from data_tools.index import Index, Shard
+from data_tools.records import Record, largest_id
+from data_tools.tokenizer import fingerprint
+
+log = logging.getLogger("shardloop")
+
+
+def check_tokenizer(index: Index, tokenizer: Any, source: str) -> None:
+    built_with = index.tokenizer
+    if built_with and fingerprint(tokenizer, built_with.size) != built_with.fingerprint:
+        raise ShardloopError(
+            f"the tokenizer {source} ({len(tokenizer):,} tokens) is not the one that {index.path} was built "
+            f"with ({built_with.source}, {built_with.size:,} tokens); pass that one as --tokenizer_dir, or "
+            "build the shards again"
+        )
+    if tokenizer.mask_token_id is None and any(s.with_mlm_labels < s.records for s in index.shards):
+        raise ShardloopError(
+            f"the tokenizer {source} has no mask token, which a masked LM needs; use one that has, such as "
+            "one from `python -m data_tools tokenizer`"
+        )
+    if any(shard.with_labels > shard.with_mlm_labels for shard in index.shards):
+        log.warning(
+            '%s: "labels" are not used by a masked LM; name ready-made masks "mlm_labels"', index.path
+        )
+
+
+def check_ids(index: Index, vocab_size: int) -> None:
+    for shard in index.shards:
+        if shard.max_id >= vocab_size:
+            place = _first(shard, lambda record: largest_id(record) == shard.max_id)  # noqa: B023
+            raise ShardloopError(
+                f"{place}: token id {shard.max_id} is beyond the vocabulary of {vocab_size} tokens; "
+                "use the tokenizer that made these shards"
+            )
+
+
+def check_token_types(index: Index, type_count: int | None) -> None:
+    """`type_count` is None for a model without token types, which ignores them."""
+    shard = max(index.shards, key=lambda shard: shard.max_token_type)
+    if type_count and shard.max_token_type >= type_count:
+        place = _first(shard, lambda record: shard.max_token_type in record.get("token_type_ids", ()))
+        raise ShardloopError(
+            f"{place}: token type {shard.max_token_type} is beyond the model's {type_count} type(s); "
+            'mend the record, or raise "type_vocab_size" in --model_config'
+        )
+
+
+def _first(shard: Shard, is_culprit: Callable[[Record], bool]) -> str:
+    row = next((row for row in range(shard.records) if is_culprit(shard.record(row))), None)
+    return str(shard.path) if row is None else shard.place(row)

@@ -1,0 +1,92 @@
+"""Prepares the coming steps in worker processes, while the model trains on this one.
+
+Any worker can prepare any step from its number alone, so the worker count changes nothing but speed.
+"""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from data_tools.errors import ShardloopError
+from trainer.data.batch import Batch
+from trainer.data.steps import Steps
+from trainer.stopping import STOP_SIGNALS
+
+
+class _StepDataset(Dataset):
+    def __init__(self, steps: Steps) -> None:
+        self.steps = steps
+
+    def __getitem__(self, step: int) -> list[Batch] | ShardloopError:
+        try:
+            return self.steps.micro_batches(step)
+        except ShardloopError as error:
+            return error  # if raised, DataLoader would wrap the message in a traceback
+
+
+class Loader:
+    """`with Loader(...) as loader: for micro_batches in loader:` gives this rank's share of each step."""
+
+    def __init__(self, steps: Steps, numbers: range, workers: int, device: torch.device) -> None:
+        self.device = device
+        self.waited = 0.0  # seconds
+        self._loader = DataLoader(
+            _StepDataset(steps),
+            batch_size=None,
+            sampler=numbers,
+            num_workers=min(workers, len(numbers)),
+            collate_fn=_unchanged,
+            pin_memory=device.type == "cuda",  # so that copies to the GPU need not block
+            worker_init_fn=_exit_with_parent,
+            generator=torch.Generator(),  # else it would draw from the one that dropout uses
+        )
+
+    def __enter__(self) -> "Loader":
+        # A signal to stop often reaches the whole process group, and a worker that died of it would
+        # end the run before it is saved. Workers inherit this mask, and so never see one.
+        others = multiprocessing.active_children()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            self._steps: Any = iter(self._loader)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._workers = [child for child in multiprocessing.active_children() if child not in others]
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._workers:
+            self._steps._shutdown_workers()
+        for worker in self._workers:
+            worker.kill()  # one that was too busy to leave ignores DataLoader's SIGTERM as well
+
+    def __iter__(self) -> Iterator[list[Batch]]:
+        for _ in range(len(self._loader)):
+            asked = time.perf_counter()
+            micro_batches = next(self._steps)
+            self.waited += time.perf_counter() - asked
+            if isinstance(micro_batches, ShardloopError):
+                raise micro_batches
+            yield [batch.to(self.device) for batch in micro_batches]
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def _exit_with_parent(worker: int) -> None:
+    """A worker whose rank was killed can stay blocked on their pipe for ever."""
+    parent = multiprocessing.parent_process()
+
+    def watch() -> None:
+        if parent:
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

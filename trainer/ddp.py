@@ -1,0 +1,101 @@
+"""One optimiser update under DistributedDataParallel, written out by hand.
+
+Every rank holds the whole model and runs its share of the step's micro-batches. DDP combines their
+gradients, so every rank makes the same update, and the copies stay equal. loop.py calls `step`.
+"""
+
+import math
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_norm_
+
+from trainer.config import Config
+from trainer.data.batch import Batch
+from trainer.distributed import Ranks
+from trainer.model.objective import Objective
+from trainer.optim import load_state_by_name, make_optimizer, make_scheduler, state_by_name
+from trainer.run import DTYPES, StepResult
+
+
+class DDPEngine:
+    def __init__(self, objective: Objective, config: Config, ranks: Ranks, filler: Batch) -> None:
+        self.ranks = ranks
+        self.model = DistributedDataParallel(
+            objective, find_unused_parameters=objective.has_unused_parameters
+        )
+        self.optimizer = make_optimizer(objective.model, config)
+        self.scheduler = make_scheduler(self.optimizer, config)
+        self.max_grad_norm = config.max_grad_norm or math.inf
+
+        # The weights stay in fp32; autocast runs the matrix products in half precision. fp16 has so
+        # narrow a range that small gradients would round to zero, so the scaler multiplies the loss
+        # by a large factor first. In bf16 and fp32 it is disabled, and its methods pass through.
+        self.dtype = DTYPES[config.precision]
+        self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=self.dtype == torch.float16)
+
+        # DDP regroups the gradients after its first backward pass, which changes the order of their
+        # sums. With that pass spent here, a resumed run adds in the same order as an unbroken one.
+        with self.autocast():
+            loss_sum = self.model(filler.to(ranks.device))
+        loss_sum.backward()
+        self.optimizer.zero_grad()
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.ranks.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def step(self, micro_batches: list[Batch]) -> StepResult:
+        """One update from this rank's share of the global batch."""
+        # The loss is the mean over all labels of the step, on all ranks. A mean of micro-batch means
+        # would let a batch of 10 labels count as much as one of 100. DDP divides by the rank count,
+        # so the weight undoes that.
+        (labels,) = self.ranks.sum(sum(batch.label_count for batch in micro_batches))  # ranks wait here
+        weight = self.ranks.count / max(labels, 1)
+
+        loss_sums = []
+        for batch in micro_batches:
+            # Gradients add up locally, and cross the network once, during the last backward pass.
+            with nullcontext() if batch is micro_batches[-1] else self.model.no_sync():
+                with self.autocast():
+                    loss_sum = self.model(batch)
+                self.scaler.scale(loss_sum * weight).backward()
+            loss_sums.append(loss_sum.detach())
+
+        # From here on all ranks hold the same gradient, so they decide alike without talking.
+        self.scaler.unscale_(self.optimizer)  # the clipping threshold is in true units
+        grad_norm = clip_grad_norm_(self.model.parameters(), self.max_grad_norm).item()
+        if not math.isfinite(grad_norm) and self.scaler.get_scale() <= 1:
+            raise FloatingPointError  # with no scale left to lower, this is not a passing overflow
+
+        lr = float(self.scheduler.get_last_lr()[0])
+        self.scaler.step(self.optimizer)  # does nothing if a gradient overflowed
+        self.scaler.update()  # halves the scale if so; doubles it after 2,000 good steps
+        self.scheduler.step()
+        self.optimizer.zero_grad()
+
+        tokens = sum(batch.token_count for batch in micro_batches)
+        loss_total, token_total = self.ranks.sum(torch.stack(loss_sums).sum().item(), tokens)
+        scale = self.scaler.get_scale() if self.scaler.is_enabled() else None
+        return StepResult(loss_total, int(labels), int(token_total), lr, grad_norm, scale)
+
+    @torch.no_grad()
+    def loss_sum(self, batch: Batch) -> Tensor:
+        """For validation. It bypasses DDP, as there is no gradient to share."""
+        with self.autocast():
+            return self.model.module(batch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimizer": state_by_name(self.optimizer),
+            "scheduler": self.scheduler.state_dict(),
+            "scaler": self.scaler.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        load_state_by_name(self.optimizer, state["optimizer"])
+        self.scheduler.load_state_dict(state["scheduler"])
+        if state["scaler"]:  # empty if the run was not in fp16 before
+            self.scaler.load_state_dict(state["scaler"])

@@ -1,0 +1,100 @@
+"""Joins the processes that torchrun started. One process without torchrun is a group of one.
+
+Gradients travel over NCCL on GPUs and gloo elsewhere. Counts, losses and flags live on the host, and
+always travel over gloo, so that agreeing on them does not wait for the GPU.
+"""
+
+import os
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from data_tools.errors import ShardloopError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process's place in the job. Every method is a collective: it waits for all the ranks."""
+
+    rank: int  # in the whole job; the local rank only chooses a GPU
+    count: int
+    device: torch.device
+    host_group: Any
+    store: dist.Store
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, *values: float) -> list[float]:
+        totals = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(totals, group=self.host_group)
+        return totals.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.count
+        dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def from_main(self, work: Callable[[], T]) -> T:
+        """Rank 0 does the work while the others wait, and all get its result."""
+        result: list[Any] = [work() if self.is_main else None]
+        dist.broadcast_object_list(result, src=0, group=self.host_group)
+        return result[0]
+
+
+def connect(device_name: str, timeout_seconds: int) -> Ranks:
+    device, timeout = _choose_device(device_name), timedelta(seconds=min(timeout_seconds, 10**6))
+    store, rank, count = dist.HashStore(), 0, 1
+    if {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+        store, rank, count = next(dist.rendezvous("env://", timeout=timeout))
+    attempt = dist.PrefixStore(_name_attempt(store, rank, count, timeout), store)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=attempt, rank=rank, world_size=count, timeout=timeout)
+    return Ranks(rank, count, device, dist.new_group(backend="gloo", timeout=timeout), attempt)
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    gpus, local_ranks = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    first = int(name.partition(":")[2] or 0)
+    if first + local_ranks > gpus:
+        raise ShardloopError(
+            f"--device {name} with {local_ranks} rank(s) on this node needs {first + local_ranks} GPU(s), and "
+            f"torch sees {gpus}; start at most one rank a GPU, or pass --device cpu"
+        )
+    device = torch.device("cuda", first + int(os.environ.get("LOCAL_RANK", 0)))
+    torch.cuda.set_device(device)
+    return device
+
+
+def _name_attempt(store: dist.Store, rank: int, count: int, timeout: timedelta) -> str:
+    """A fresh name that all ranks know, to keep their keys apart from those of an earlier attempt.
+
+    torchrun's store outlives a restart, with the dead ranks' addresses in it, and nodes do not count
+    restarts alike. So each rank asks under a new name of its own, and rank 0 answers with the common one.
+    """
+    name = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"asks/{rank}", name)
+        name = store.get(f"answer/{name}").decode()
+        store.set(f"{name}/joined/{rank}", "")
+        return name
+    deadline, absent = time.monotonic() + timeout.total_seconds(), list(range(1, count))
+    while absent := [other for other in absent if not store.check([f"{name}/joined/{other}"])]:
+        if time.monotonic() > deadline:
+            raise ShardloopError(f"rank {absent[0]} did not start within --rank_timeout; look at its node")
+        for other in absent:
+            if store.check([f"asks/{other}"]):
+                store.set(f"answer/{store.get(f'asks/{other}').decode()}", name)
+        time.sleep(0.02)
+    return name

@@ -1,0 +1,105 @@
+"""Takes `output_dir` for this run alone, and brings it to the state that the run continues from."""
+
+import json
+import logging
+import platform
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
+from importlib import metadata
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from data_tools.errors import ShardloopError
+from data_tools.storage import locked, write_json
+from trainer.checkpoint import checkpoint_folders, clear_leftovers
+from trainer.config import Config
+from trainer.distributed import Ranks
+from trainer.logs import log_to_console, log_to_file
+from trainer.metrics import METRICS, rewind_metrics
+from trainer.resume import Past
+
+log = logging.getLogger("shardloop")
+
+_VISIBLE_WITHIN = 65  # seconds; NFS may remember a folder's old listing for a minute
+
+
+@contextmanager
+def claim_folder(config: Config, ranks: Ranks) -> Iterator[None]:
+    """A command that only looks claims nothing, so it can be run beside the training."""
+    folder = config.output_dir
+    log_to_console(ranks.is_main)
+    with ExitStack() as stack:
+        if not config.only_looks:
+            if folder.exists() and not folder.is_dir():
+                raise ShardloopError(f"--output_dir {folder} is a file; name a folder")
+            if ranks.is_main:
+                busy = f"{folder} is in use by another run; let that end, or choose another --output_dir"
+                stack.enter_context(locked(folder / ".lock", if_busy=busy))
+            _check_shared(folder, ranks, min(_VISIBLE_WITHIN, config.rank_timeout / 2))
+            log_to_file(folder / "train.log")
+        yield
+
+
+def _check_shared(folder: Path, ranks: Ranks, patience: float) -> None:
+    """Rank 0 alone writes checkpoints, and every rank will have to read them."""
+
+    def leave_mark() -> str:
+        for old in folder.glob(".mark-*"):
+            old.unlink()
+        (mark := folder / f".mark-{uuid.uuid4().hex}").touch()
+        return mark.name
+
+    mark, deadline = folder / ranks.from_main(leave_mark), time.monotonic() + patience
+    while not mark.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    seen = ranks.gather(mark.exists())
+    if ranks.is_main:
+        mark.unlink()
+    if not all(seen):
+        raise ShardloopError(
+            f"rank {seen.index(False)} does not see rank 0's {folder}; "
+            "put --output_dir on a file system that all nodes share"
+        )
+
+
+def prepare_folder(config: Config, ranks: Ranks, past: Past, identity: dict[str, Any]) -> None:
+    """For rank 0, once the run is known to be the same. Nothing is deleted that was ever whole."""
+    folder, step = config.output_dir, past.checkpoint.step if past.checkpoint else 0
+    clear_leftovers(folder)
+    damaged = [path.resolve() for path in past.damaged]
+    later = [path for number, path in checkpoint_folders(folder).items() if number > step]
+    for path in (folder / "final", *later):
+        if path.exists():
+            _set_aside(path, "damaged" if path.resolve() in damaged else "superseded")
+    (folder / "results.json").unlink(missing_ok=True)
+
+    history = past.checkpoint.path.parent if past.checkpoint else folder
+    rewind_metrics(history / METRICS, folder / METRICS, step)
+
+    settings = {name: value for name, value in asdict(config).items() if name != "given"}
+    record = {
+        "settings": json.loads(json.dumps(settings, default=str)),
+        "ranks": ranks.count,
+        "versions": _versions(),
+        "identity": identity,
+        "branched_from": past.branched_from,
+    }
+    write_json(folder / "run.json", record)
+
+
+def _set_aside(path: Path, why: str) -> None:
+    names = (f"{why}-{path.name}" + (f".{number}" if number else "") for number in count())
+    aside = path.rename(next(path.with_name(name) for name in names if not path.with_name(name).exists()))
+    log.warning("%s is now %s; delete it when you no longer want it", path.name, aside)
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in ("shardloop", "torch", "transformers", "tokenizers", "numpy"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

@@ -1,0 +1,48 @@
+"""Where messages go: rank 0's to the console and `train.log`; other ranks only report failure."""
+
+import logging
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import transformers
+from tqdm import tqdm
+
+log = logging.getLogger("shardloop")
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        stream = sys.stdout if record.levelno < logging.WARNING else sys.stderr
+        with suppress(OSError):  # a closed pipe or a full disk must not hide the run's own outcome
+            with tqdm.external_write_mode(stream):
+                stream.write(f"{_text(record)}\n")  # one write, so that ranks do not interleave
+            stream.flush()
+
+
+class _File(logging.Handler):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.path = path
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError), self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(f"{_text(record)}\n")
+
+
+def _text(record: logging.LogRecord) -> str:
+    return {logging.WARNING: "note: ", logging.ERROR: "error: "}.get(record.levelno, "") + record.getMessage()
+
+
+def log_to_console(is_main: bool = True) -> None:
+    log.handlers, log.propagate = [_Console()], False
+    log.setLevel(logging.INFO if is_main else logging.ERROR)
+    # What transformers would report about loading, model/ reports itself, once and not once a rank.
+    if "TRANSFORMERS_VERBOSITY" not in os.environ:
+        transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+
+def log_to_file(path: Path) -> None:
+    log.handlers = [handler for handler in log.handlers if not isinstance(handler, _File)] + [_File(path)]

@@ -1,0 +1,43 @@
+"""The outer loop: take a step; then log, validate and save, always in that order.
+
+Every rank runs it, and every condition in it has the same value on all of them. If one rank took a
+branch alone, it would wait for ever in that branch's collective.
+"""
+
+from trainer.data.loader import Loader
+from trainer.ddp import DDPEngine
+from trainer.evaluate import evaluate
+from trainer.metrics import Meter
+from trainer.plan import Plan
+from trainer.run import Run
+from trainer.saving import Saver
+from trainer.show import divergence
+from trainer.stopping import agree_to_stop, steps_left, stop_on_signals
+
+
+def train(run: Run, plan: Plan, engine: DDPEngine, meter: Meter, saver: Saver) -> None:
+    config = run.config
+    stop_on_signals(run)
+
+    # A step's data follows from its number, so resuming is only a later start of this range.
+    with Loader(plan.train, steps_left(run), config.num_workers, run.ranks.device) as loader, meter:
+        for micro_batches in loader:
+            run.step += 1
+            try:
+                meter.add(engine.step(micro_batches))
+            except FloatingPointError:
+                raise divergence(plan, run.step) from None
+
+            stopping = agree_to_stop(run)
+            milestone = run.finished or (config.epochs and run.step % run.steps_per_epoch == 0)
+
+            if run.step % config.log_every == 0 or run.finished:
+                meter.log(loader.waited)
+            if plan.valid and (run.step % config.eval_every == 0 or milestone):
+                meter.log_validation(evaluate(engine, plan.valid, config.num_workers))
+            if run.step % config.save_every == 0 or milestone or stopping:
+                saver.save()
+            if stopping:
+                break
+
+    saver.finish()

@@ -1,0 +1,172 @@
+"""Attention over sequences that lie end to end, each seeing only itself.
+
+transformers lets us register the function that a model's attention layers call, and hands it any
+extra argument of the model's forward. That is how the boundaries get here; the model is not changed.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, groupby
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AttentionInterface
+
+PACKED = "shardloop_packed"
+# Arguments that models pass along and that do not change the result. Any other might.
+_HARMLESS = {
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "deterministic",
+    "return_dict",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+}
+
+
+class NotPackable(Exception):
+    """The model asks for something that the packed layout would not reproduce exactly."""
+
+
+@dataclass(frozen=True)
+class Boundaries:
+    """The lengths of a micro-batch's sequences, and what the kernels derive from them once for all layers."""
+
+    lengths: tuple[int, ...]
+    device: torch.device
+
+    @cached_property
+    def offsets(self) -> Tensor:  # (sequences + 1,)
+        return torch.tensor([0, *accumulate(self.lengths)]).to(self.device, non_blocking=True)
+
+    @cached_property
+    def real(self) -> Tensor:  # (sequences, longest): where a padded row would hold tokens
+        return torch.arange(max(self.lengths), device=self.device) < self.offsets.diff()[:, None]
+
+    @cached_property
+    def slots(self) -> Tensor:  # (tokens,): each token's place in the flattened rows
+        return torch.nonzero_static(self.real.flatten(), size=sum(self.lengths))[:, 0]
+
+    def pad(self, flat: Tensor, value: int = 0) -> Tensor:  # (tokens, ...) -> (sequences, longest, ...)
+        rows = flat.new_full((self.real.numel(), *flat.shape[1:]), value)
+        return rows.index_copy(0, self.slots, flat).unflatten(0, self.real.shape)
+
+    def unpad(self, rows: Tensor) -> Tensor:
+        return rows.flatten(0, 1).index_select(0, self.slots)
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Who may look at whom within one sequence, and how the scores are treated."""
+
+    causal: bool
+    window: int | None  # positions i and j see each other if |i - j| < window
+    scale: float | None
+    dropout: float
+
+    def mask(self, length: int, device: torch.device) -> Tensor:  # (query, key)
+        positions = torch.arange(length, device=device)
+        behind = positions[:, None] - positions
+        near = behind.abs() < (self.window or length)
+        return near & (behind >= 0) if self.causal else near
+
+    def cuts(self, length: int) -> bool:
+        return self.window is not None and self.window < length
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+        """All are (sequences, length, heads, head size). A mask takes the place of `causal` and `window`."""
+        query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+        causal = self.causal and mask is None
+        output = F.scaled_dot_product_attention(
+            query, key, value, mask, self.dropout, causal, scale=self.scale
+        )
+        return output.transpose(1, 2)
+
+
+def packed_attention(
+    module: nn.Module,
+    query: Tensor,  # (1, heads, tokens, head size)
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    boundaries: Boundaries | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if boundaries is None:
+        raise NotPackable("the sequence boundaries do not reach its attention")
+    others["attention_mask"] = attention_mask
+    if unknown := sorted(name for name in others.keys() - _HARMLESS if others[name] is not None):
+        raise NotPackable(f"its attention takes {', '.join(unknown)}")
+    causal = bool(getattr(module, "is_causal", True)) if is_causal is None else is_causal
+    pattern = Pattern(causal, sliding_window, scaling, dropout)
+
+    # Under autocast, rotary positions leave query and key in fp32 and value in half precision.
+    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    if (group := query.shape[1] // key.shape[1]) > 1:  # several query heads share a key head
+        key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
+
+    kernel = by_length if not query.is_cuda else jagged if _suits_flash(query, boundaries, pattern) else dense
+    return kernel(query, key, value, boundaries, pattern)[None], None  # (1, tokens, heads, head size)
+
+
+# Three kernels with one result. Each takes and returns (tokens, heads, head size).
+
+
+def by_length(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, pattern: Pattern) -> Tensor:
+    """For a CPU, where a call is cheap: one for each run of equally long sequences."""
+    shapes = [(len(list(run)), length) for length, run in groupby(boundaries.lengths)]
+    sizes = [count * length for count, length in shapes]
+    outputs = []
+    for shape, q, k, v in zip(shapes, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
+        mask = pattern.mask(shape[1], query.device) if pattern.cuts(shape[1]) else None
+        output = pattern.attend(q.unflatten(0, shape), k.unflatten(0, shape), v.unflatten(0, shape), mask)
+        outputs.append(output.flatten(0, 1))
+    return torch.cat(outputs)
+
+
+def jagged(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, pattern: Pattern) -> Tensor:
+    """For a GPU with FlashAttention: one call, with the boundaries as offsets."""
+    shortest, longest = min(boundaries.lengths), max(boundaries.lengths)
+    query, key, value = (
+        torch.nested.nested_tensor_from_jagged(
+            tensor.contiguous(), boundaries.offsets, min_seqlen=shortest, max_seqlen=longest
+        )
+        for tensor in (query, key, value)
+    )
+    # Only the flash kernel: the memory-efficient one's dropout gradients are suspect on jagged input.
+    # The inputs have their precision already, so autocast has nothing to add.
+    backend = SDPBackend.FLASH_ATTENTION if query.is_cuda else SDPBackend.MATH
+    with sdpa_kernel(backend), torch.autocast(query.device.type, enabled=False):
+        return pattern.attend(query, key, value).contiguous().values()
+
+
+def dense(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, pattern: Pattern) -> Tensor:
+    """For other GPUs, fp32 and windows: one call on padded rows. The rest of the model sees no padding."""
+    real = boundaries.real
+    # A padding query may look anywhere that the pattern allows, so that no row of scores is empty.
+    mask = pattern.mask(real.shape[1], query.device) & (real[:, None, :] | ~real[:, :, None])
+    output = pattern.attend(boundaries.pad(query), boundaries.pad(key), boundaries.pad(value), mask[:, None])
+    return boundaries.unpad(output)
+
+
+def _suits_flash(query: Tensor, boundaries: Boundaries, pattern: Pattern) -> bool:
+    head_size = query.shape[-1]
+    return (
+        query.dtype in (torch.float16, torch.bfloat16)
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+        and head_size % 8 == 0
+        and head_size <= 128
+        and not pattern.cuts(max(boundaries.lengths))
+    )
+
+
+AttentionInterface.register(PACKED, packed_attention)

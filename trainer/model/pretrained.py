@@ -1,0 +1,107 @@
+"""Loads a pretrained masked LM, and accounts for every weight on both sides.
+
+transformers fills in missing weights at random and drops those that it has no place for. Here a body
+that does not match is refused, and what the task does not use (BERT's pooler) is kept for saving.
+"""
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from transformers import AutoModelForMaskedLM, PretrainedConfig
+from transformers.utils import cached_file
+
+from data_tools.errors import ShardloopError, first_line
+from data_tools.storage import json_checksum, read_json
+from data_tools.tokenizer import check_hub_name
+
+log = logging.getLogger("shardloop")
+
+
+def open_model(source: str) -> tuple[Any, dict[str, Any]]:
+    """The model in fp32, and transformers' report of the missing and unexpected weights."""
+    if not Path(source).exists():
+        check_hub_name(source)
+    try:
+        return AutoModelForMaskedLM.from_pretrained(
+            source, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+        )
+    except Exception as error:
+        raise ShardloopError(
+            f"{source}: cannot load a masked LM from it ({first_line(error)}); "
+            "name a Hugging Face folder or model with a config and weights"
+        ) from error
+
+
+def load_pretrained(source: str) -> tuple[Any, str, dict[str, torch.Tensor]]:
+    """Returns the model, its fingerprint, and the stored weights that it has no use for."""
+    source = str(Path(source).expanduser()) if source.startswith("~") else source
+    model, report = open_model(source)
+    stored = _stored_weights(source)
+    body = f"{model.base_model_prefix}."
+    # A bare body, such as a sentence encoder, stores its weights without the prefix.
+    prefix = "" if any(name.startswith(body) for name in stored) else body
+    unexpected = {name if name.startswith(body) else prefix + name for name in report["unexpected_keys"]}
+    missing = set(report["missing_keys"])
+
+    if strays := [name for name in missing | unexpected if name.startswith(body) and ".pooler." not in name]:
+        raise ShardloopError(
+            f"{source}: its weights do not match the {type(model).__name__} of its config ({_some(strays)}), "
+            "so it would compute something else; check config.json and the weights file"
+        )
+    if missing:
+        log.warning("%s has no weights for %s; they start at random", source, _some(missing))
+
+    own = model.state_dict()
+    carried = {
+        prefix + name: read().clone()
+        for name, read in stored.items()
+        if prefix + name not in own and (prefix + name in unexpected or "pooler." in name)
+    }
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()  # they may be mapped from a file that changes or goes
+    return model, _fingerprint(source, stored), carried
+
+
+def _stored_weights(source: str) -> dict[str, Callable[[], torch.Tensor]]:
+    """The names in the weights files, each with a function that reads the tensor."""
+    find = partial(cached_file, source, _raise_exceptions_for_missing_entries=False)
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if single := find(name):
+            files = [single]
+        elif listing := find(f"{name}.index.json"):
+            files = [find(shard) for shard in sorted(set(read_json(Path(listing))["weight_map"].values()))]
+        else:
+            continue
+        readers: dict[str, Callable[[], torch.Tensor]] = {}
+        for file in files:
+            if name.endswith(".safetensors"):
+                opened = safe_open(file, "pt")
+                readers |= {key: partial(opened.get_tensor, key) for key in list(opened.keys())}
+            else:
+                tensors = torch.load(file, "cpu", weights_only=True)
+                readers |= {key: tensor.detach for key, tensor in tensors.items()}
+        return readers
+    raise ShardloopError(f"{source}: no model.safetensors or pytorch_model.bin in it")
+
+
+def _fingerprint(source: str, stored: dict[str, Callable[[], torch.Tensor]]) -> str:
+    """Of the stored config and a sample of each stored weight, so it survives a move and an upgrade."""
+    settings, _ = PretrainedConfig.get_config_dict(source)
+    digest = hashlib.sha256(
+        json_checksum({k: v for k, v in settings.items() if not k.startswith("_")}).encode()
+    )
+    for name in sorted(stored):
+        values = stored[name]().flatten()
+        digest.update(values[:: len(values) // 256 + 1].float().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _some(names: Iterable[str]) -> str:
+    first, *others = sorted(names)
+    return f"{first} and {len(others)} more" if others else first

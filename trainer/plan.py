@@ -1,0 +1,157 @@
+"""Works out the settings that the user left open, from the data, the model and the hardware.
+
+The result says what every step of the run will hold, before any of it is read.
+"""
+
+import logging
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from data_tools.cache import open_index
+from data_tools.errors import ShardloopError
+from data_tools.index import Index
+from data_tools.tokenizer import describe
+from trainer.config import Config
+from trainer.data.checks import check_ids, check_token_types, check_tokenizer
+from trainer.data.order import Order
+from trainer.data.reader import MaskedReader
+from trainer.data.steps import Steps
+from trainer.distributed import Ranks
+from trainer.model.loading import StartingModel, longest_sequence
+from trainer.resume import Past, check_same_run
+
+log = logging.getLogger("shardloop")
+
+_LONGEST_DEFAULT = 2048
+_VALIDATION_SEED = 0  # not the run's, so that runs with different seeds can be compared
+_DECIDING = (  # with the data, the tokenizer and the model, these make a run what it is
+    *(
+        "seed",
+        "task",
+        "mlm_probability",
+        "max_seq_length",
+        "shuffle_buffer",
+        "global_batch_size",
+        "max_steps",
+    ),
+    *("lr", "min_lr", "schedule", "warmup_steps", "weight_decay", "max_grad_norm"),
+)
+_IN_STEP = ("batch_size", "precision", "epochs", "save_every", "eval_every", "stop_at_step")
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Index
+    valid: Index | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    train: Steps
+    valid: Steps | None
+    identity: dict[str, Any]
+    arithmetic: dict[str, Any]
+
+
+def open_data(config: Config, tokenizer: Any) -> Data:
+    cache_dir = config.cache_dir or config.output_dir / "cache"
+    train = open_index(config.shards_index, cache_dir)
+    valid_source = config.eval_index or (train.has_valid_split and train.path.parent / "valid" / "index.json")
+    valid = open_index(valid_source, cache_dir) if valid_source else None
+    if not valid and "eval_every" in config.given:
+        raise ShardloopError("--eval_every needs data: pass --eval_index, or build with --valid_fraction")
+    for index in filter(None, (train, valid)):
+        check_tokenizer(index, tokenizer, config.tokenizer_dir)
+    return Data(train, valid)
+
+
+def choose_precision(asked: str, device: torch.device) -> str:
+    if device.type == "cpu":
+        if asked == "fp16":
+            log.warning("fp16 is many times slower than fp32 on most CPUs; it is meant for GPUs")
+        return "fp32" if asked == "auto" else asked
+    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if asked == "bf16" and not has_bf16:
+        raise ShardloopError(
+            f"--precision bf16: {torch.cuda.get_device_name()} lacks it; use --precision fp16"
+        )
+    return ("bf16" if has_bf16 else "fp16") if asked == "auto" else asked
+
+
+def make_plan(
+    config: Config, ranks: Ranks, data: Data, tokenizer: Any, start: StartingModel, past: Past
+) -> Plan:
+    for index in filter(None, (data.train, data.valid)):
+        check_ids(index, start.model.config.vocab_size)
+        check_token_types(index, getattr(start.model.config, "type_vocab_size", None))
+    info = describe(tokenizer)
+    global_batch_size = _global_batch_size(config, ranks, past)
+    max_length = _max_seq_length(config, longest_sequence(start.model))
+
+    def steps(index: Index, seed: int, window: int, shuffled: bool) -> Steps:
+        reader = MaskedReader(index, info, max_length, config.mlm_probability, seed)
+        order = Order(index, reader.pieces, seed, window, shuffle_blocks=shuffled)
+        return Steps(order, reader, global_batch_size, config.batch_size, ranks.rank, ranks.count)
+
+    train = steps(data.train, config.seed, config.shuffle_buffer, shuffled=True)
+    valid = steps(data.valid, _VALIDATION_SEED, 0, shuffled=False) if data.valid else None
+    max_steps = config.epochs * train.per_epoch if config.epochs else config.max_steps
+    config = replace(
+        config,
+        max_seq_length=max_length,
+        global_batch_size=global_batch_size,
+        grad_accum=-(-global_batch_size // (config.batch_size * ranks.count)),
+        max_steps=max_steps,
+        warmup_steps=round(config.warmup_ratio * max_steps)
+        if config.warmup_steps is None
+        else config.warmup_steps,
+        eval_every=config.eval_every or config.save_every,
+        num_workers=min(config.num_workers, _cores()),
+        device=ranks.device.type,
+    )
+
+    identity = {name: getattr(config, name) for name in _DECIDING} | {"betas": list(config.betas)}
+    identity |= {"data": data.train.fingerprint, "tokenizer": info.fingerprint, "model": start.fingerprint}
+    arithmetic = {name: getattr(config, name) for name in ("batch_size", "precision", "layout", "device")}
+    in_step = {name: getattr(config, name) for name in _IN_STEP}
+    _check_ranks_agree(ranks, identity | in_step | {"validation data": data.valid and data.valid.fingerprint})
+    check_same_run(past, identity, arithmetic)
+    return Plan(config, train, valid, identity, arithmetic)
+
+
+def _global_batch_size(config: Config, ranks: Ranks, past: Past) -> int:
+    implied = config.batch_size * config.grad_accum * ranks.count
+    if not config.global_batch_size and past.global_batch_size not in (None, implied):
+        log.warning(
+            "the run keeps its %d sequences a step (--batch_size x --grad_accum x ranks would be %d)",
+            *(past.global_batch_size, implied),
+        )
+    return config.global_batch_size or past.global_batch_size or implied
+
+
+def _max_seq_length(config: Config, limit: int | None) -> int:
+    if limit is not None and config.max_seq_length > limit:
+        raise ShardloopError(
+            f"--max_seq_length {config.max_seq_length} is more than the model's {limit} positions; "
+            "lower it, or give a new model more with --max_position_embeddings"
+        )
+    return config.max_seq_length or min(limit or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _check_ranks_agree(ranks: Ranks, settings: dict[str, Any]) -> None:
+    """Nodes that were started with different commands would hang, or quietly train on different plans."""
+    first, *others = ranks.gather(settings)
+    for rank, other in enumerate(others, 1):
+        if differing := [name for name in first if other[name] != first[name]]:
+            raise ShardloopError(
+                f"rank {rank} and rank 0 differ in {', '.join(differing)}; start every node with the same "
+                "settings and files"
+            )

@@ -1,0 +1,75 @@
+"""Pretrains a masked language model: `torchrun --nproc_per_node 8 -m trainer.pretrain --help`.
+
+torchrun starts this file once for each rank. It wires the parts together; loop.py then runs the
+steps, and ddp.py is one step.
+"""
+
+import logging
+import time
+from dataclasses import replace
+
+from trainer import failure
+from trainer.arguments import parse_config
+from trainer.config import Config
+from trainer.ddp import DDPEngine
+from trainer.distributed import Ranks, connect
+from trainer.folder import claim_folder, prepare_folder
+from trainer.logs import log_to_console
+from trainer.loop import train
+from trainer.metrics import Meter
+from trainer.model.loading import load_masking_tokenizer, load_model
+from trainer.model.probe import choose_objective
+from trainer.plan import choose_precision, make_plan, open_data
+from trainer.resume import find_past
+from trainer.run import DTYPES, Run
+from trainer.saving import Saver
+from trainer.show import describe_plan, describe_step
+
+log = logging.getLogger("shardloop")
+
+
+def pretrain(config: Config, ranks: Ranks) -> None:
+    started = time.monotonic()
+    with claim_folder(config, ranks):
+        tokenizer = load_masking_tokenizer(config.tokenizer_dir)
+        data = open_data(config, tokenizer)
+        past = ranks.from_main(lambda: find_past(config))
+
+        # The objective is the model with its loss: a module from a micro-batch to one number.
+        start = load_model(config, tokenizer)
+        model = start.model.to(ranks.device)
+        precision = choose_precision(config.precision, ranks.device)
+        objective = choose_objective(model, config.layout, DTYPES[precision])
+
+        # Every rank works out the same plan, and will read only its own share of it.
+        config = replace(config, precision=precision, layout=objective.layout)
+        plan = make_plan(config, ranks, data, tokenizer, start, past)
+        log.info("%s", describe_plan(plan, model))
+        if config.show_step:
+            log.info("\n%s", describe_step(plan, config.show_step, tokenizer))
+        elif past.finished:
+            log.info("the run is already complete; its model is in %s", config.output_dir / "final")
+        if config.only_looks or past.finished:
+            return
+
+        run = Run(plan.config, ranks, model, tokenizer, plan.train.per_epoch, started)
+        engine = DDPEngine(objective, plan.config, ranks, plan.train.filler())
+        meter = Meter(run)
+        saver = Saver(run, plan, engine, meter, start.carried)
+        if past.checkpoint:
+            saver.restore(past.checkpoint)
+        ranks.from_main(lambda: prepare_folder(plan.config, ranks, past, plan.identity))
+        train(run, plan, engine, meter, saver)
+
+
+def main() -> None:
+    log_to_console()
+    with failure.starting():
+        config = parse_config()
+        ranks = connect(config.device, config.rank_timeout)
+    with failure.watched(ranks):
+        pretrain(config, ranks)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""Finds what a run continues from, and refuses to continue it as a different run.
+
+It only reads; folder.py then makes the folder match what was found.
+"""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from data_tools.errors import ShardloopError
+from data_tools.storage import read_json
+from trainer.checkpoint import MANIFEST, STATE, Checkpoint, Damaged, checkpoint_folders, read_checkpoint
+from trainer.config import Config
+
+log = logging.getLogger("shardloop")
+
+_DESCRIPTIONS = {
+    "data": "the data (--shards_index) is not the same",
+    "tokenizer": "the tokenizer (--tokenizer_dir) is not the same",
+    "model": "the model (--model_config, --model_name_or_path, --max_position_embeddings) is not the same",
+}
+_ALSO_SET_BY = {"max_steps": " (or --epochs)", "warmup_steps": " (or --warmup_ratio)"}
+
+
+@dataclass(frozen=True)
+class Past:
+    """What earlier starts have left."""
+
+    checkpoint: Checkpoint | None = None
+    identities: dict[Path, dict[str, Any]] = field(default_factory=dict)  # the run must match each
+    damaged: tuple[Path, ...] = ()
+    finished: bool = False
+    branched_from: str | None = None  # the --resume_from that the folder's run took, now or earlier
+    branches_now: bool = False
+
+    @property
+    def global_batch_size(self) -> int | None:
+        return next((identity["global_batch_size"] for identity in self.identities.values()), None)
+
+
+def find_past(config: Config) -> Past:
+    folder, record = config.output_dir, read_run_record(config.output_dir)
+    own, finished = list(checkpoint_folders(folder).values()), (folder / "final").exists()
+    branched_from = record.get("branched_from")
+
+    # --resume_from is followed once. After that the same command continues from the folder's own newest.
+    source = config.resume_from
+    if source and not ((own or finished) and str(source.resolve()) in (branched_from, str(folder.resolve()))):
+        past = _newest_whole(_candidates(source))
+        identities = past.identities | (_folder_identity(folder, record) if own or finished else {})
+        return replace(past, identities=identities, branched_from=str(source.resolve()), branches_now=True)
+    if finished or (config.show_step and (own or record)):
+        return Past(identities=_folder_identity(folder, record), finished=finished)
+    return replace(_newest_whole(own), branched_from=branched_from) if own else Past()
+
+
+def read_run_record(folder: Path) -> dict[str, Any]:
+    with suppress(ShardloopError):
+        if isinstance(record := read_json(folder / "run.json"), dict):
+            return record
+    return {}
+
+
+def _candidates(source: Path) -> list[Path]:
+    if (source / MANIFEST).exists() or (source / STATE).exists():
+        return [source]
+    if found := checkpoint_folders(source):
+        return list(found.values())
+    if (source / "config.json").exists():
+        raise ShardloopError(
+            f"--resume_from {source}: a model without a trainer's state; name a step-N folder, or start a "
+            "new run from these weights with --model_name_or_path"
+        )
+    raise ShardloopError(f"--resume_from {source}: no checkpoint there; name a step-N folder, or its run's")
+
+
+def _newest_whole(candidates: list[Path]) -> Past:
+    problems = []
+    for number, path in enumerate(candidates):
+        try:
+            checkpoint = read_checkpoint(path, check_files=True)
+        except Damaged as error:
+            problems.append(str(error))
+            continue
+        for problem in problems:
+            log.warning("%s; going back to %s", problem, path.name)
+        return Past(checkpoint, {path: checkpoint.identity}, damaged=tuple(candidates[:number]))
+    raise ShardloopError(
+        f"no whole checkpoint to continue from: {'; '.join(problems)}. Restore one, or start again with "
+        "another --output_dir"
+    )
+
+
+def _folder_identity(folder: Path, record: dict[str, Any]) -> dict[Path, dict[str, Any]]:
+    for path in checkpoint_folders(folder).values():
+        with suppress(Damaged):
+            return {folder: read_checkpoint(path, check_files=False).identity}
+    if "identity" not in record:
+        raise ShardloopError(f"{folder} holds a model that is not from this run; choose another --output_dir")
+    return {folder: record["identity"]}
+
+
+def check_same_run(past: Past, identity: dict[str, Any], arithmetic: dict[str, Any]) -> None:
+    for place, saved in past.identities.items():
+        changes = [
+            _DESCRIPTIONS.get(name)
+            or f"--{name}{_ALSO_SET_BY.get(name, '')} was {value} and is {identity[name]}"
+            for name, value in saved.items()
+            if identity[name] != value
+        ]
+        if changes:
+            raise ShardloopError(
+                f"{place} is from a different run: {'; '.join(changes)}. To continue it, restore that; "
+                "to start a new run, choose another --output_dir"
+            )
+    for name, value in past.checkpoint.arithmetic.items() if past.checkpoint else ():
+        if arithmetic[name] != value:
+            log.warning(
+                "--%s was %s and is %s: the steps hold the same data, but rounding or dropout will differ",
+                *(name, value, arithmetic[name]),
+            )

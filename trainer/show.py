@@ -1,0 +1,57 @@
+"""Puts a plan into words: the whole run before it starts, and the text of any one step."""
+
+from typing import Any
+
+from data_tools.errors import ShardloopError
+from data_tools.report import render
+from trainer.data.steps import Steps
+from trainer.plan import Plan
+
+
+def describe_plan(plan: Plan, model: Any) -> str:
+    config, train = plan.config, plan.train
+    total, trainable = model.num_parameters(), model.num_parameters(only_trainable=True)
+    micro_batches = -(-config.global_batch_size // config.batch_size)
+    decay = "constant" if config.schedule == "constant" else f"{config.schedule} decay to {config.min_lr:g}"
+    rows = {
+        "model": f"{type(model).__name__}, {total:,} parameters ({trainable:,} trainable)",
+        "data": f"{_counts(train)} of at most {config.max_seq_length} tokens",
+        "validation": f"{_counts(plan.valid)}, every {config.eval_every:,} steps" if plan.valid else "none",
+        "length": f"{config.max_steps:,} steps, {config.max_steps / train.per_epoch:,.2f} epochs "
+        f"of {train.per_epoch:,} steps",
+        "a step": f"{config.global_batch_size:,} sequences: {micro_batches} micro-batch(es) of up to "
+        f"{config.batch_size}, {config.grad_accum} on each of {train.rank_count} rank(s)",
+        "optimiser": f"AdamW, lr {config.lr:g} after {config.warmup_steps:,} warm-up steps, then {decay}",
+        "hardware": f"{config.device}, precision {config.precision}, layout {config.layout}",
+    }
+    if idle := config.grad_accum * train.rank_count - micro_batches:
+        rows["a step"] += f" ({idle} filler(s): make it a multiple of batch size x ranks to keep all busy)"
+    return "\n".join(f"{name:<11}{text}" for name, text in rows.items())
+
+
+def _counts(steps: Steps) -> str:
+    index = steps.order.index
+    return f"{index.records:,} records, {index.tokens:,} tokens, {steps.order.size:,} sequences"
+
+
+def describe_step(plan: Plan, step: int, tokenizer: Any) -> str:
+    if step > plan.config.max_steps:
+        raise ShardloopError(f"--show_step {step}: the run has steps 1 to {plan.config.max_steps}")
+    epoch, rows = plan.train.locate(step)
+    lines = [f"step {step}, epoch {epoch}: {len(rows)} sequences, with the tokens to predict between « and »"]
+    for (record, piece), sequence in zip(rows.tolist(), plan.train.read(epoch, rows), strict=True):
+        lines.append(f"\n{plan.train.place(record)}" + (f", piece {piece + 1}" if piece else ""))
+        lines.append(f"  {render(sequence.input_ids, sequence.labels, tokenizer)}")
+    return "\n".join(lines)
+
+
+def divergence(plan: Plan, step: int) -> ShardloopError:
+    records = list(dict.fromkeys(plan.train.locate(step)[1][:, 0].tolist()))
+    places = ", ".join(plan.train.place(record) for record in records[:4])
+    more = f" and {len(records) - 4} more" if len(records) > 4 else ""
+    scale = ", even at a loss scale of 1" if plan.config.precision == "fp16" else ""
+    return ShardloopError(
+        f"step {step}: the loss or its gradient is not finite{scale}, so the run stopped before the update. "
+        f"Its records are {places}{more}; --show_step {step} prints them. If they are sound, start a new run "
+        "with a lower --lr or a longer warm-up" + (", or use --precision bf16" if scale else "")
+    )
