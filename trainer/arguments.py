@@ -32,7 +32,8 @@ def parse_config(argv: list[str] | None = None) -> Config:
                 raise ShardloopError(f"{place}--{pair[0]} and --{pair[1]} set the same thing; give only one")
         if flags.keys() & set(pair):
             stored = {name: value for name, value in stored.items() if name not in pair}
-    values = {name: tuple(v) if isinstance(v, list) else v for name, v in (stored | flags).items()}
+    values = stored | flags
+    values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
     values["tokenizer_dir"] = values.get("tokenizer_dir") or values.get("model_name_or_path", "")
     for name in ("shards_index", "tokenizer_dir", "output_dir"):
         if not values.get(name):
@@ -46,7 +47,8 @@ def parse_config(argv: list[str] | None = None) -> Config:
 def _make_parser() -> Parser:
     parser = Parser(
         prog="python -m trainer.pretrain",
-        usage="torchrun --nproc_per_node N -m trainer.pretrain --shards_index I --tokenizer_dir T --output_dir O",
+        usage="torchrun --nproc_per_node N -m trainer.pretrain --shards_index I --tokenizer_dir T "
+        "--output_dir O [...]",
         description="Pretrain a masked language model. The same command, run again, continues the run.",
         argument_default=argparse.SUPPRESS,
     )

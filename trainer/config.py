@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.arguments import below_one, natural, non_negative, positive, positive_int, probability, share
+from data_tools.inputs import expand_home
 
 
 def _setting(default: Any, group: str, help: str, type: Any = str, **options: Any) -> Any:
@@ -19,7 +20,7 @@ def _setting(default: Any, group: str, help: str, type: Any = str, **options: An
 def _path(text: str) -> Path:
     if not text.strip():
         raise argparse.ArgumentTypeError("must be a path, and is empty")
-    return Path(text).expanduser()
+    return expand_home(text)
 
 
 def _duration(text: str) -> int:

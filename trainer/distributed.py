@@ -28,7 +28,7 @@ class Ranks:
     count: int
     device: torch.device
     host_group: Any
-    store: dist.Store
+    store: Any  # the key-value store in which the ranks found each other
 
     @property
     def is_main(self) -> bool:
@@ -69,8 +69,8 @@ def _choose_device(name: str) -> torch.device:
     first = int(name.partition(":")[2] or 0)
     if first + local_ranks > gpus:
         raise ShardloopError(
-            f"--device {name} with {local_ranks} rank(s) on this node needs {first + local_ranks} GPU(s), and "
-            f"torch sees {gpus}; start at most one rank a GPU, or pass --device cpu"
+            f"--device {name} with {local_ranks} rank(s) on this node needs {first + local_ranks} GPU(s), "
+            f"and torch sees {gpus}; start at most one rank a GPU, or pass --device cpu"
         )
     device = torch.device("cuda", first + int(os.environ.get("LOCAL_RANK", 0)))
     torch.cuda.set_device(device)

@@ -48,7 +48,7 @@ class Meter:
         self._began = self._counted_to = time.perf_counter()
         self._at_last_line = (self._began, self.totals.tokens, 0.0)
         shown = self.run.is_main and sys.stdout.isatty()
-        steps = {"initial": self.run.step, "total": self.run.config.max_steps}
+        steps: dict[str, Any] = {"initial": self.run.step, "total": self.run.config.max_steps}
         self._bar = tqdm(
             **steps, unit="step", leave=False, dynamic_ncols=True, disable=None if shown else True
         )
@@ -94,8 +94,9 @@ class Meter:
             "peak_memory_mb": round(peak_memory(self.run.ranks.device) / 1e6),
         }
         text = (
-            f"step {line['step']} | loss {_shown(totals.loss)} | lr {result.lr:.2e} | elapsed {line['elapsed']:.1f}s"
-            f" | grad norm {result.grad_norm:.3g} | {line['tokens_per_s']:,.0f} tokens/s | epoch {line['epoch']}"
+            f"step {line['step']} | loss {_shown(totals.loss)} | lr {result.lr:.2e}"
+            f" | elapsed {line['elapsed']:.1f}s | grad norm {result.grad_norm:.3g}"
+            f" | {line['tokens_per_s']:,.0f} tokens/s | epoch {line['epoch']}"
         )
         if result.loss_scale is not None:
             line |= {"loss_scale": result.loss_scale, "skipped_steps": totals.skipped_steps}

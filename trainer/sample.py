@@ -1,13 +1,13 @@
 """Fills the masks in a text with a trained model: `python -m trainer.sample DIR --prompt "a [MASK] day"`."""
 
 import sys
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from data_tools.arguments import Parser
 from data_tools.errors import ShardloopError, exit_status
+from data_tools.inputs import expand_home
 from trainer.checkpoint import checkpoint_folders
 from trainer.logs import log_to_console
 from trainer.model.loading import load_masking_tokenizer, longest_sequence
@@ -18,7 +18,7 @@ _CANDIDATES = 5
 
 def find_model(source: str) -> str:
     """A run's folder stands for its final model, or else for its newest checkpoint."""
-    folder = Path(source).expanduser()
+    folder = expand_home(source)
     models = (folder, folder / "final", *checkpoint_folders(folder).values())
     return next((str(path) for path in models if (path / "config.json").exists()), source)
 

@@ -81,9 +81,10 @@ class Saver:
         except Exception as error:  # each library reports a full disk in a class of its own
             if not (cause := _disk_error(error)):
                 raise
-            earlier = [f"{folder.name} is whole" for folder in checkpoint_folders(self.folder).values()]
+            newest = max(checkpoint_folders(self.folder), default=None)
+            safe = f"step-{newest} is whole" if newest else "there is no checkpoint yet"
             raise ShardloopError(
-                f"{path} could not be written ({cause}); {earlier[0] if earlier else 'there is no checkpoint yet'}. "
+                f"{path} could not be written ({cause}); {safe}. "
                 "Make sure that the disk has room and is writable, and run the same command again"
             ) from error
         log.info("saved %s", path)

@@ -15,7 +15,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
 def stop_on_signals(run: Run) -> None:
-    """Holds until the process ends: Slurm and torchrun may each send the signal, the second during the save."""
+    """Holds until the process ends, since Slurm and torchrun may each send the signal."""
     for number in STOP_SIGNALS:
         signal.signal(number, lambda number, frame: run.stop(signal.Signals(number).name))
 

@@ -69,10 +69,6 @@ def _new_model(config: Config, tokenizer: Any, vocab_size: int) -> StartingModel
     if "max_position_embeddings" in config.given or "max_position_embeddings" not in settings:
         settings["max_position_embeddings"] = config.max_position_embeddings
     defaults = AutoConfig.for_model(settings["model_type"])
-    if unknown := sorted(name for name in settings if not hasattr(defaults, name)):
-        log.warning(
-            "%s: %s has no setting named %s", config.model_config, defaults.model_type, ", ".join(unknown)
-        )
     from_tokenizer = {"vocab_size": vocab_size}
     for name in (
         "pad_token_id",
@@ -91,6 +87,9 @@ def _new_model(config: Config, tokenizer: Any, vocab_size: int) -> StartingModel
         cause = " ".join(str(error).split())[:300] or first_line(error)
         where = config.model_config or "the default model"
         raise ShardloopError(f"{where}: no model can be built from it ({cause}); mend that value") from error
+    # transformers keeps any key that it does not know, so a misspelt one would pass unnoticed.
+    if unknown := sorted(settings.keys() & vars(architecture).keys() - vars(defaults).keys()):
+        log.warning("%s: %s does not use %s", config.model_config, defaults.model_type, ", ".join(unknown))
     return StartingModel(model, json_checksum(settings))
 
 

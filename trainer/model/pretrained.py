@@ -17,6 +17,7 @@ from transformers import AutoModelForMaskedLM, PretrainedConfig
 from transformers.utils import cached_file
 
 from data_tools.errors import ShardloopError, first_line
+from data_tools.inputs import expand_home
 from data_tools.storage import json_checksum, read_json
 from data_tools.tokenizer import check_hub_name
 
@@ -40,7 +41,7 @@ def open_model(source: str) -> tuple[Any, dict[str, Any]]:
 
 def load_pretrained(source: str) -> tuple[Any, str, dict[str, torch.Tensor]]:
     """Returns the model, its fingerprint, and the stored weights that it has no use for."""
-    source = str(Path(source).expanduser()) if source.startswith("~") else source
+    source = str(expand_home(source)) if source.startswith("~") else source
     model, report = open_model(source)
     stored = _stored_weights(source)
     body = f"{model.base_model_prefix}."

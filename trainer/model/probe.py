@@ -87,35 +87,38 @@ def _why_not_packed(model: Any, batch: Batch, dtype: torch.dtype) -> str | None:
 
 
 def _check_arguments(model: Any, batch: Batch) -> None:
-    """A short batch cannot show a long window. So see what the model puts in its masks, which packing skips."""
-    in_masks: set[int | None] = set()
-    in_attention: list[int | None] = []
+    """A short batch cannot show a long window. So look at what the model asks of its masks."""
+    window_mask = torch.ones(1, 1, 1, 1, dtype=torch.bool)  # a marker, to see which layers are handed it
+    layers = []
 
-    def watch_mask(**arguments: Any) -> None:
+    def watch_mask(**arguments: Any) -> torch.Tensor | None:
         if arguments.get("use_vmap"):
             raise NotPackable("it lays a pattern of its own over the attention mask")
-        in_masks.add(arguments.get("local_size"))
+        return window_mask if arguments.get("local_size") else None
 
-    def watch_attention(*tensors: Any, **arguments: Any) -> Any:
-        in_attention.append(arguments.get("sliding_window"))
-        return packed_attention(*tensors, **arguments)
+    def watch_attention(module: Any, q: Any, k: Any, v: Any, attention_mask: Any, **arguments: Any) -> Any:
+        layers.append(module)
+        if attention_mask is window_mask and not arguments.get("sliding_window"):
+            raise NotPackable("its attention window is only in the mask")
+        return packed_attention(
+            module, q, k, v, None if attention_mask is window_mask else attention_mask, **arguments
+        )
 
     AttentionMaskInterface.register(_WATCHED, watch_mask)
     AttentionInterface.register(_WATCHED, watch_attention)
     model.set_attn_implementation(_WATCHED)
     if model.config._attn_implementation == _WATCHED:
         Packed(model).logits(batch)
-    if not in_attention:
+    if not layers:
         raise NotPackable("its attention cannot be replaced")
-    if any(in_masks) and not any(in_attention):
-        raise NotPackable("its attention window is only in the mask")
 
 
 def _check_logits(packed: Packed, batch: Batch, expected: torch.Tensor) -> None:
     logits = packed.logits(batch)
-    first = batch.lengths[0]
-    changed = torch.cat([batch.input_ids[-first:], batch.input_ids[first:]])
-    if not torch.equal(packed.logits(replace(batch, input_ids=changed))[first:], logits[first:]):
+    others = torch.ones_like(batch.input_ids, dtype=torch.bool)
+    others[batch.lengths[0] : sum(batch.lengths[:2])] = False  # all but the second sequence
+    changed = batch.input_ids.where(others, (batch.input_ids + 1) % packed.model.config.vocab_size)
+    if not torch.equal(packed.logits(replace(batch, input_ids=changed))[others], logits[others]):
         raise NotPackable("one sequence affects its neighbour")
     if not _close(logits, expected, _TOLERANCE):
         raise NotPackable("its logits differ from those on padded input")

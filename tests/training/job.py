@@ -1,0 +1,80 @@
+"""Runs under torchrun: the real trainer on a list of cases, with faults and spies put in where a case asks.
+
+Starting ranks takes far longer than training a toy model, so the cases share one job.
+"""
+
+import json
+import os
+import signal
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+from trainer import failure
+from trainer.arguments import parse_config
+from trainer.ddp import DDPEngine
+from trainer.distributed import connect
+from trainer.logs import log_to_console
+from trainer.pretrain import pretrain
+
+
+def meddling(config, ranks, meddle):
+    """`meddle` maps the name of a fault to its step. It strikes the last rank, unless "rank" names another."""
+    real_init, real_step = DDPEngine.__init__, DDPEngine.step
+    struck = ranks.rank == meddle.get("rank", ranks.count - 1)
+
+    def note(kind, value):
+        with (config.output_dir / f"{kind}-{ranks.rank}.jsonl").open("a") as file:
+            file.write(json.dumps(value) + "\n")
+
+    def init(engine, *arguments):
+        real_init(engine, *arguments)
+
+        def reduce(group, bucket):
+            note("reduced", [engine.scheduler.last_epoch + 1, bucket.buffer().numel()])
+            return allreduce_hook(group, bucket)
+
+        if meddle.get("count_reductions"):
+            engine.model.register_comm_hook(None, reduce)
+
+    def step(engine, micro_batches):
+        number = engine.scheduler.last_epoch + 1
+        now = {name for name, value in meddle.items() if struck and value == number}
+        if meddle.get("note_inputs"):
+            note(
+                "inputs", [number, [batch.input_ids.tolist() for batch in micro_batches if batch.token_count]]
+            )
+        if "out_of_memory" in now:
+            torch.empty(2**50)
+        if "SIGKILL_once" in now and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            now.add("SIGKILL")
+        for name in now & signal.Signals.__members__.keys():
+            os.kill(os.getpid(), signal.Signals[name])
+        with ExitStack() as hooks:
+            if "overflow" in now or (struck and number >= meddle.get("lasting_nan", sys.maxsize)):
+                parameter = next(engine.model.parameters())
+                hooks.enter_context(parameter.register_hook(lambda gradient: gradient * float("inf")))
+            return real_step(engine, micro_batches)
+
+    return patch.multiple(DDPEngine, __init__=init, step=step)
+
+
+def main():
+    cases = json.loads(Path(sys.argv[1]).read_text())
+    log_to_console()
+    with failure.starting():
+        first = parse_config(cases[0]["argv"])
+        ranks = connect(first.device, first.rank_timeout)
+    with failure.watched(ranks):
+        for case in cases:
+            config = parse_config(case["argv"])
+            with meddling(config, ranks, case["meddle"]):
+                pretrain(config, ranks)
+
+
+if __name__ == "__main__":
+    main()

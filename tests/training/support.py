@@ -1,0 +1,225 @@
+"""What the trainer's tests share: toy data, real torchrun jobs, and readers of a run's folder."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from data_tools.scan import index_shards
+
+ROOT = Path(__file__).resolve().parents[2]
+JOB = Path(__file__).with_name("job.py")
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+TINY = {
+    "model_type": "bert",
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 48,
+    "max_position_embeddings": 24,
+}
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+TIMING = {"tokens_per_s", "elapsed", "data_wait", "peak_memory_mb"}
+
+
+def toy_text(lines, seed):
+    """Lines of 1 to 8 clauses, so that lengths are uneven and some records are cut in two."""
+    draw = random.Random(seed)
+    who = ["the miller", "a fox", "Ida", "my aunt", "the guard", "nobody"]
+    does = ["sees", "feeds", "follows", "wakes", "paints"]
+
+    def clause():
+        return f"{draw.choice(who)} {draw.choice(does)} {draw.choice(who)}"
+
+    return "".join(" and ".join(clause() for _ in range(draw.randint(1, 8))) + " .\n" for _ in range(lines))
+
+
+def write_json(path, value):
+    Path(path).write_text(json.dumps(value))
+    return path
+
+
+def write_shard(path, records):
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def numbered_index(folder, shard_lengths):
+    """An index of own token records. Record r has the ids 1000 * r, 1000 * r + 1, and so on."""
+    paths, number = [], 0
+    for lengths in shard_lengths:
+        records = [list(range(1000 * r, 1000 * r + n)) for r, n in enumerate(lengths, number)]
+        records = [{"input_ids": ids, "mlm_labels": ids} for ids in records]
+        paths.append(write_shard(folder / f"{len(paths):05d}.jsonl", records))
+        number += len(lengths)
+    return index_shards(paths, folder / "index.json")
+
+
+def masked_records(lengths_and_labels, seed=0):
+    """Own records with ready-made masks and two token types, for ids 5 to 39."""
+    draw, records = random.Random(seed), []
+    for length, count in lengths_and_labels:
+        labelled = draw.sample(range(length), count)
+        records.append(
+            {
+                "input_ids": [draw.randrange(5, 40) for _ in range(length)],
+                "token_type_ids": [int(place > length // 2) for place in range(length)],
+                "mlm_labels": [
+                    draw.randrange(5, 40) if place in labelled else -100 for place in range(length)
+                ],
+            }
+        )
+    return records
+
+
+def to_argv(settings):
+    argv = []
+    for name, value in settings.items():
+        if value is not None:
+            values = [] if value is True else value if isinstance(value, tuple) else [value]
+            argv += [f"--{name}", *map(str, values)]
+    return argv
+
+
+def metrics(folder, key="loss"):
+    lines = map(json.loads, (Path(folder) / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if key in line]
+
+
+def column(folder, key):
+    return [line[key] for line in metrics(folder, key)]
+
+
+def history(folder):
+    """Every line of metrics.jsonl, without what the clock decides."""
+    return [{key: line[key] for key in line.keys() - TIMING} for line in metrics(folder, "step")]
+
+
+def weights(folder):
+    return load_file(Path(folder) / "model.safetensors")
+
+
+def trainer_state(folder):
+    return torch.load(Path(folder) / "trainer_state.pt", weights_only=True, map_location="cpu")
+
+
+def saved_steps(folder):
+    return sorted(int(path.name[5:]) for path in Path(folder).glob("step-*"))
+
+
+def assert_same_run(folder, expected):
+    torch.testing.assert_close(weights(folder / "final"), weights(expected / "final"), rtol=0, atol=0)
+    assert history(folder) == history(expected)
+
+
+def wait_until(condition, what, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"waited in vain for {what}"
+        time.sleep(0.02)
+
+
+def children(pid):
+    listing = subprocess.run(["ps", "-A", "-o", "pid=,ppid="], capture_output=True, text=True).stdout
+    return [int(child) for child, parent in map(str.split, listing.splitlines()) if int(parent) == pid]
+
+
+def is_alive(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
+    return state.strip()[:1] not in ("", "Z")
+
+
+class Process:
+    """A command in the background, with its output in a file. Leaving the `with` ends all that it started."""
+
+    def __init__(self, command, log, **environment):
+        self.log = Path(log)
+        with self.log.open("w") as file:
+            self.popen = subprocess.Popen(
+                list(map(str, command)),
+                stdout=file,
+                stderr=subprocess.STDOUT,
+                env=os.environ | ENVIRONMENT | environment,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        if self.popen.poll() is None:
+            for pid in [*self.descendants(), self.popen.pid]:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            self.popen.wait()
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    @property
+    def errors(self):
+        return [line for line in self.output.splitlines() if line.startswith("error: ")]
+
+    def descendants(self):
+        found = children(self.popen.pid)
+        for pid in found:
+            found += children(pid)
+        return found
+
+    def wait_for(self, text):
+        wait_until(lambda: self.popen.poll() is not None or text in self.output, repr(text))
+        assert text in self.output, self.output
+
+    def wait(self, seconds=240):
+        try:
+            return self.popen.wait(seconds)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"still running after {seconds} s:\n{self.output}") from None
+
+    def succeed(self):
+        with self:
+            assert self.wait() == 0, self.output
+        return self.output
+
+    def fail(self, seconds=90):
+        """It must end soon, not with status 0, and with one message, which is returned."""
+        with self:
+            assert self.wait(seconds) != 0, self.output
+        assert len(self.errors) == 1, self.output
+        assert "failed unexpectedly" not in self.output, self.output
+        return self.errors[0]
+
+
+def torchrun(ranks, *options):
+    return [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--nproc_per_node",
+        ranks,
+        *options,
+    ]
+
+
+def start(ranks, settings, *options, **environment):
+    """The command that users run. With 0 ranks it is one process without torchrun."""
+    launcher = torchrun(ranks, *options) if ranks else [sys.executable]
+    log = f"{settings['output_dir']}.{time.monotonic_ns()}.log"
+    return Process([*launcher, "-m", "trainer.pretrain", *to_argv(settings)], log, **environment)
+
+
+def start_cases(ranks, cases, *options):
+    """Many runs in one torchrun job. A case is settings, with a `meddle` entry for job.py if wanted."""
+    listing = [{"meddle": case.get("meddle", {}), "argv": to_argv(case | {"meddle": None})} for case in cases]
+    stem = f"{cases[0]['output_dir']}.{time.monotonic_ns()}"
+    return Process([*torchrun(ranks, *options), JOB, write_json(f"{stem}.json", listing)], f"{stem}.log")

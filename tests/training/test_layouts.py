@@ -1,0 +1,177 @@
+"""The packed layout against the model's own forward, and the probe that chooses between them."""
+
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pytest
+import reference
+import torch
+from support import masked_records
+from transformers import AutoConfig, AutoModelForMaskedLM
+
+from data_tools.errors import ShardloopError
+from trainer.data.batch import filler, pack
+from trainer.data.reader import Sequence
+from trainer.model import attention, head
+from trainer.model.probe import choose_objective
+
+RECORDS = masked_records([(3, 1), (19, 6), (7, 0), (7, 7), (1, 1), (30, 2)])
+BATCH = pack([Sequence(*map(np.array, record.values())) for record in RECORDS])
+SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+MODELS = {
+    "bert": SIZES,
+    "roberta": SIZES,
+    "electra": SIZES | {"embedding_size": 16},
+    "albert": SIZES | {"embedding_size": 16},
+    "distilbert": {"dim": 32, "n_layers": 2, "n_heads": 2, "hidden_dim": 48},
+    "modernbert": SIZES
+    | {"local_attention": 8}
+    | {f"{role}_token_id": 2 for role in ("bos", "eos", "cls", "sep")},
+    "deberta-v2": SIZES | {"type_vocab_size": 2},
+    "convbert": SIZES | {"embedding_size": 32},
+    "mpnet": SIZES,
+}
+NOT_PACKABLE = {"deberta-v2", "convbert", "mpnet"}
+
+
+def tiny(kind="bert"):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, vocab_size=40, pad_token_id=1, initializer_range=0.2, **MODELS[kind])
+    return AutoModelForMaskedLM.from_config(config)
+
+
+def objective_of(model, layout="auto"):
+    return choose_objective(model, layout, torch.float32).eval()
+
+
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("layout", ["auto", "padded"])
+def test_loss_and_gradients_equal_the_models_own(kind, layout):
+    model, inputs = tiny(kind).eval(), reference.padded(RECORDS, pad=1)
+    if kind in ("distilbert", "modernbert", "mpnet"):
+        del inputs["token_type_ids"]
+    expected = model(**inputs).loss
+    expected.backward()
+
+    objective = objective_of(tiny(kind), layout)
+    loss = objective(BATCH) / BATCH.label_count
+    loss.backward()
+    assert objective.layout == ("padded" if layout == "padded" or kind in NOT_PACKABLE else "packed")
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert reference.relative_error(reference.gradients(objective.model), reference.gradients(model)) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize(
+    ("kernel", "causal", "window"),
+    [
+        *product([attention.by_length, attention.dense], [False, True], [None, 3]),
+        (attention.jagged, False, None),
+    ],
+)
+def test_every_kernel_equals_attention_by_its_formula(kernel, causal, window):
+    lengths = (1, 4, 4, 9, 2)
+    tensors = [torch.randn(20, 2, 8, generator=torch.manual_seed(n), requires_grad=True) for n in range(3)]
+    boundaries = attention.Boundaries(lengths, torch.device("cpu"))
+    actual = kernel(*tensors, boundaries, attention.Pattern(causal, window, 0.3, 0.0))
+    expected = reference.attention(*tensors, lengths, causal, window, 0.3)
+    torch.testing.assert_close(actual, expected)
+    direction = torch.randn_like(actual)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(output, tensors, direction) for output in (actual, expected))
+    )
+
+
+def test_changing_one_sequence_leaves_its_neighbours_logits_unchanged():
+    objective = objective_of(tiny(), "packed")
+    start, stop = sum(BATCH.lengths[:2]), sum(BATCH.lengths[:3])
+    changed = BATCH.input_ids.clone()
+    changed[start:stop] = 5
+    moved = (objective.logits(BATCH) != objective.logits(replace(BATCH, input_ids=changed))).any(dim=1)
+    assert moved.nonzero()[:, 0].tolist() == list(range(start, stop))
+
+
+def test_no_arithmetic_is_spent_on_padding_or_unlabelled_logits():
+    objective, rows = objective_of(tiny(), "packed"), {}
+    layers = {"body": objective.model.bert.encoder.layer[1].output.dense, "head": objective.model.cls}
+    for name, layer in layers.items():
+        layer.register_forward_hook(
+            lambda _, inputs, output, name=name: rows.update({name: output.shape[:-1]})
+        )
+    objective(BATCH)
+    assert rows == {"body": (1, 67), "head": (1, 17)}
+
+
+def test_the_head_in_chunks_equals_the_head_at_once(monkeypatch):
+    results, widths = [], []
+    for logits_per_chunk in (10**6, 5 * 40):
+        monkeypatch.setattr(head, "LOGITS_PER_CHUNK", logits_per_chunk)
+        objective = objective_of(tiny(), "packed")
+        objective.model.cls.register_forward_hook(lambda _, inputs, output: widths.append(output.shape[1]))
+        loss = objective(BATCH)
+        loss.backward()
+        results.append({"loss": loss.detach()} | reference.gradients(objective.model))
+    assert widths[:5] == [17, 5, 5, 5, 2]
+    assert reference.relative_error(*results) < 1e-6
+
+
+@pytest.mark.parametrize("layout", ["packed", "padded"])
+def test_a_filler_gives_every_parameter_a_gradient_of_zero(layout):
+    objective = objective_of(tiny(), layout)
+    loss = objective(filler(Sequence(*map(np.array, RECORDS[1].values()))))
+    loss.backward()
+    assert loss.item() == 0
+    assert all((gradient == 0).all() for gradient in reference.gradients(objective.model).values())
+
+
+def mixes_neighbours(model):
+    model.bert.embeddings.register_forward_hook(lambda _, inputs, output: output + 1e-4 * output.roll(1, 1))
+
+
+def ignores_position_ids(model):
+    model.bert.embeddings.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True
+    )
+
+
+def passes(**extra):
+    def change(model):
+        model.set_attn_implementation("eager")
+        layer = model.bert.encoder.layer[0].attention.self
+        layer.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | extra), with_kwargs=True)
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (mixes_neighbours, "one sequence affects its neighbour"),
+        (ignores_position_ids, "logits differ"),
+        (passes(softcap=50.0), "its attention takes softcap"),
+        (passes(boundaries=None), "boundaries do not reach"),
+    ],
+)
+def test_the_probe_falls_back_and_says_why(change, reason, caplog):
+    model = tiny()
+    change(model)
+    assert objective_of(model).layout == "padded"
+    assert reason in caplog.text
+    with pytest.raises(ShardloopError, match=f"--layout packed .*{reason}"):
+        objective_of(model, "packed")
+
+
+def test_a_window_that_no_layer_uses_is_no_reason_to_fall_back():
+    config = AutoConfig.for_model("modernbert", vocab_size=40, pad_token_id=1, **MODELS["modernbert"])
+    config.layer_types = ["full_attention"] * 2
+    assert objective_of(AutoModelForMaskedLM.from_config(config)).layout == "packed"
+
+
+def test_the_probe_sees_a_window_that_is_only_in_the_mask_and_longer_than_its_batch(caplog):
+    model = tiny("modernbert")
+    model.config.local_attention = 128
+    for layer in model.model.layers:
+        layer.attn.sliding_window = None
+    assert objective_of(model).layout == "padded"
+    assert "only in the mask" in caplog.text
