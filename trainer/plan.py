@@ -28,16 +28,8 @@ log = logging.getLogger("shardloop")
 _LONGEST_DEFAULT = 2048
 _VALIDATION_SEED = 0  # not the run's, so that runs with different seeds can be compared
 _DECIDING = (  # with the data, the tokenizer and the model, these make a run what it is
-    *(
-        "seed",
-        "task",
-        "mlm_probability",
-        "max_seq_length",
-        "shuffle_buffer",
-        "global_batch_size",
-        "max_steps",
-    ),
-    *("lr", "min_lr", "schedule", "warmup_steps", "weight_decay", "max_grad_norm"),
+    *("seed", "task", "mlm_probability", "max_seq_length", "shuffle_buffer", "global_batch_size"),
+    *("max_steps", "lr", "min_lr", "schedule", "warmup_steps", "weight_decay", "max_grad_norm"),
 )
 _IN_STEP = ("batch_size", "precision", "epochs", "save_every", "eval_every", "stop_at_step")
 

@@ -42,7 +42,7 @@ def toy(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def base(toy):
-    """Settings of a short run with dropout. A step is 5 micro-batches, which 2 or 3 ranks cannot share evenly."""
+    """A short run with dropout. A step is 5 micro-batches, which 2 or 3 ranks cannot share evenly."""
     return {
         "shards_index": toy / "shards",
         "tokenizer_dir": toy / "tokenizer",

@@ -23,7 +23,7 @@ from trainer.pretrain import pretrain
 
 
 def meddling(config, ranks, meddle):
-    """`meddle` maps the name of a fault to its step. It strikes the last rank, unless "rank" names another."""
+    """`meddle` maps a fault's name to its step. It strikes the last rank, unless "rank" names another."""
     real_init, real_step = DDPEngine.__init__, DDPEngine.step
     struck = ranks.rank == meddle.get("rank", ranks.count - 1)
 

@@ -1,4 +1,4 @@
-"""Independent answers to compare with: transformers' own loss on padded rows, and attention by its formula."""
+"""Independent answers: transformers' own loss on padded rows, and attention by its formula."""
 
 import torch
 from transformers import AutoModelForMaskedLM

@@ -17,8 +17,8 @@ def check_tokenizer(index: Index, tokenizer: Any, source: str) -> None:
     if built_with and fingerprint(tokenizer, built_with.size) != built_with.fingerprint:
         raise ShardloopError(
             f"the tokenizer {source} ({len(tokenizer):,} tokens) is not the one that {index.path} was built "
-            f"with ({index.tokenizer_source}, {built_with.size:,} tokens); pass that one as --tokenizer_dir, or "
-            "build the shards again"
+            f"with ({index.tokenizer_source}, {built_with.size:,} tokens); pass that one as "
+            "--tokenizer_dir, or build the shards again"
         )
     if tokenizer.mask_token_id is None and any(s.with_mlm_labels < s.records for s in index.shards):
         raise ShardloopError(

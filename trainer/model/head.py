@@ -15,9 +15,7 @@ from data_tools.records import IGNORE
 LOGITS_PER_CHUNK = 2**26  # 256 MB in fp32
 
 
-def head_logits(
-    model: Any, output_type: type, hidden: Tensor
-) -> Tensor:  # (rows, hidden) -> (rows, vocabulary)
+def head_logits(model: Any, output_type: type, hidden: Tensor) -> Tensor:  # (rows, vocabulary)
     """Runs the model's own forward with `hidden` standing in for its body, whatever its head is made of."""
     body = model.base_model
     body.forward = lambda *args, **kwargs: output_type(last_hidden_state=hidden[None])

@@ -70,14 +70,7 @@ def _new_model(config: Config, tokenizer: Any, vocab_size: int) -> StartingModel
         settings["max_position_embeddings"] = config.max_position_embeddings
     defaults = AutoConfig.for_model(settings["model_type"])
     from_tokenizer = {"vocab_size": vocab_size}
-    for name in (
-        "pad_token_id",
-        "bos_token_id",
-        "eos_token_id",
-        "cls_token_id",
-        "sep_token_id",
-        "mask_token_id",
-    ):
+    for name in (f"{role}_token_id" for role in ("pad", "bos", "eos", "cls", "sep", "mask")):
         if hasattr(defaults, name):
             from_tokenizer[name] = getattr(tokenizer, name)
     try:
@@ -87,10 +80,21 @@ def _new_model(config: Config, tokenizer: Any, vocab_size: int) -> StartingModel
         cause = " ".join(str(error).split())[:300] or first_line(error)
         where = config.model_config or "the default model"
         raise ShardloopError(f"{where}: no model can be built from it ({cause}); mend that value") from error
-    # transformers keeps any key that it does not know, so a misspelt one would pass unnoticed.
-    if unknown := sorted(settings.keys() & vars(architecture).keys() - vars(defaults).keys()):
+    if unknown := _ignored_keys(settings | from_tokenizer):
         log.warning("%s: %s does not use %s", config.model_config, defaults.model_type, ", ".join(unknown))
     return StartingModel(model, json_checksum(settings))
+
+
+def _ignored_keys(settings: dict[str, Any]) -> list[str]:
+    """transformers keeps any key that it does not know, so a misspelt one would pass unnoticed."""
+    whole = vars(AutoConfig.for_model(**settings))
+
+    def changes_nothing_else(key: str) -> bool:  # ModernBERT turns some keys into others
+        without = AutoConfig.for_model(**{name: value for name, value in settings.items() if name != key})
+        return vars(without) | {key: whole[key]} == whole
+
+    extra = settings.keys() & whole.keys() - vars(AutoConfig.for_model(settings["model_type"])).keys()
+    return sorted(filter(changes_nothing_else, extra))
 
 
 def _read_architecture(path: Path) -> dict[str, Any]:

@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# Trains under Slurm, and goes back into the queue until OUTPUT_DIR/final exists. Submit it from the
+# project's folder, with what your cluster needs before the script, and trainer.pretrain's flags after:
+#   sbatch --nodes 2 --gpus-per-node 8 --time 4:00:00 launch/slurm.sh --shards_index I --tokenizer_dir T --output_dir O
+#SBATCH --job-name=shardloop
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=USR1@300
+set -u
+
+output_dir= previous=
+for argument; do
+    [ "$previous" = --output_dir ] && output_dir=$argument
+    [[ $argument = --output_dir=* ]] && output_dir=${argument#*=}
+    previous=$argument
+done
+: "${output_dir:?pass --output_dir on the command line, so that this script can look into it}"
+
+newest_step() { ls "$output_dir" 2>/dev/null | sed -n 's/^step-\([0-9]*\)$/\1/p' | sort -n | tail -n 1; }
+step_at_start=$(newest_step)
+
+# scancel and pre-emption send SIGTERM to everything. The ranks save; whether to requeue is Slurm's decision.
+trap 'exit 143' TERM
+
+NODES=$SLURM_JOB_NUM_NODES HEAD=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1) \
+    PORT=${PORT:-$((20000 + SLURM_JOB_ID % 10000))} srun launch/many_nodes.sh "$@"
+
+if [ -d "$output_dir/final" ]; then
+    echo "the run is complete: $output_dir/final"
+elif [ "$(newest_step)" != "$step_at_start" ]; then
+    echo "saved up to step $(newest_step); back into the queue"
+    scontrol requeue "$SLURM_JOB_ID"
+else
+    echo "error: this job saved no new checkpoint, so it is not requeued; the cause is above" >&2
+    exit 1
+fi

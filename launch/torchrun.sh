@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# torchrun, with the options that a long run wants. one_node.sh and many_nodes.sh call it.
+#   RANKS_PER_NODE   default: one a GPU, or one a core without GPUs
+#   MAX_RESTARTS     how often failed ranks are started again, from the last checkpoint (3)
+#   SAVE_SECONDS     after a signal, how long the ranks get to end their step and save (300)
+set -eu
+python="$(dirname "$0")/../.venv/bin/python"
+[ -x "$python" ] && [ -z "${VIRTUAL_ENV:-}" ] || python=python3
+
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${SAVE_SECONDS:-300}
+# Unless it is listed, SIGUSR1 kills torchrun instead of reaching the ranks.
+exec "$python" -m torch.distributed.run --nproc_per_node "${RANKS_PER_NODE:-auto}" \
+    --max-restarts "${MAX_RESTARTS:-3}" --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 "$@"
