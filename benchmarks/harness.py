@@ -1,0 +1,62 @@
+"""What the benchmarks share: running the product's commands, a made-up corpus, and naming the machine."""
+
+import json
+import os
+import platform
+import random
+import subprocess
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+
+def python(*arguments: object) -> list[str]:
+    return [sys.executable, *map(str, arguments)]
+
+
+def flags(**settings: object) -> list[str]:
+    return [part for name, value in settings.items() for part in (f"--{name}", str(value))]
+
+
+def run(command: list[str]) -> tuple[str, int]:
+    """Returns its output and the peak resident bytes of its largest process. A failure ends the program."""
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        log.seek(0)
+        output = log.read()
+    if process.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{output}")
+    return output, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def toy_setup(folder: Path, records: int, hidden_size: int) -> list[str]:
+    """Makes shards of random words and a two-layer BERT's config, and returns the flags that name them."""
+    draw = random.Random(0)
+    words = ["".join(draw.choices("abcdefgh", k=4)) for _ in range(200)]
+    text, tokenizer, shards, model = (folder / name for name in ("text.txt", "tok", "shards", "model.json"))
+    with text.open("w") as file:
+        for _ in range(records):
+            print(*draw.choices(words, k=draw.randint(2, 30)), file=file)
+    run(python("-m", "data_tools", "tokenizer", text, *flags(output_dir=tokenizer)))
+    building = flags(tokenizer_dir=tokenizer, output_dir=shards, shard_size=2**18, documents="line")
+    run(python("-m", "data_tools", "build", text, *building))
+    sizes = {"hidden_size": hidden_size, "intermediate_size": 4 * hidden_size, "max_position_embeddings": 32}
+    model.write_text(json.dumps(sizes | {"num_hidden_layers": 2, "num_attention_heads": 2}))
+    return flags(shards_index=shards, tokenizer_dir=tokenizer, model_config=model)
+
+
+def describe_machine() -> str:
+    cpu, listing = platform.machine(), Path("/proc/cpuinfo")
+    for line in listing.read_text().splitlines() if listing.exists() else []:
+        if line.startswith("model name"):
+            cpu = line.partition(": ")[2]
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "transformers"))
+    return f"{os.cpu_count()} cores of {cpu}; {versions}"
