@@ -50,8 +50,6 @@ def meddling(config, ranks, meddle):
             )
         if "out_of_memory" in now:
             torch.empty(2**50)
-        if "SIGKILL_once" in now and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-            now.add("SIGKILL")
         for name in now & signal.Signals.__members__.keys():
             os.kill(os.getpid(), signal.Signals[name])
         with ExitStack() as hooks:

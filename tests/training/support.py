@@ -199,27 +199,19 @@ class Process:
         return self.errors[0]
 
 
-def torchrun(ranks, *options):
-    return [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--nproc_per_node",
-        ranks,
-        *options,
-    ]
+def torchrun(ranks):
+    return [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", ranks]
 
 
-def start(ranks, settings, *options, **environment):
+def start(ranks, settings, **environment):
     """The command that users run. With 0 ranks it is one process without torchrun."""
-    launcher = torchrun(ranks, *options) if ranks else [sys.executable]
+    launcher = torchrun(ranks) if ranks else [sys.executable]
     log = f"{settings['output_dir']}.{time.monotonic_ns()}.log"
     return Process([*launcher, "-m", "trainer.pretrain", *to_argv(settings)], log, **environment)
 
 
-def start_cases(ranks, cases, *options):
+def start_cases(ranks, cases):
     """Many runs in one torchrun job. A case is settings, with a `meddle` entry for job.py if wanted."""
     listing = [{"meddle": case.get("meddle", {}), "argv": to_argv(case | {"meddle": None})} for case in cases]
     stem = f"{cases[0]['output_dir']}.{time.monotonic_ns()}"
-    return Process([*torchrun(ranks, *options), JOB, write_json(f"{stem}.json", listing)], f"{stem}.log")
+    return Process([*torchrun(ranks), JOB, write_json(f"{stem}.json", listing)], f"{stem}.log")

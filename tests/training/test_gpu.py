@@ -1,0 +1,93 @@
+"""The CUDA paths against the same references as the CPU's: `launch/test.sh -m gpu`."""
+
+import json
+
+import pytest
+import reference
+import torch
+from support import column, start, weights
+
+from trainer.model import attention
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
+LENGTHS = (1, 7, 7, 33, 130)
+
+
+def needs_ampere():
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs a GPU with bf16 and FlashAttention")
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "tolerance"),
+    [
+        ("dense", torch.float32, 1e-5),
+        ("dense", torch.float16, 3e-3),
+        ("jagged", torch.float16, 3e-3),
+        ("jagged", torch.bfloat16, 2e-2),
+    ],
+)
+def test_a_kernel_and_its_gradients_equal_attention_by_its_formula(kernel, dtype, tolerance, causal):
+    if kernel == "jagged":
+        needs_ampere()
+    torch.manual_seed(0)
+    *inputs, upstream = (torch.randn(sum(LENGTHS), 4, 64, device="cuda").to(dtype) for _ in range(4))
+
+    def results(function, dtype):
+        leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in inputs]
+        output = function(*leaves)
+        return dict(
+            enumerate(t.double() for t in (output, *torch.autograd.grad(output, leaves, upstream.to(dtype))))
+        )
+
+    where = (attention.Boundaries(LENGTHS, upstream.device), attention.Pattern(causal, None, 0.125, 0.0))
+    actual = results(lambda *qkv: getattr(attention, kernel)(*qkv, *where), dtype)
+    expected = results(lambda *qkv: reference.attention(*qkv, LENGTHS, causal, None, 0.125), torch.float64)
+    assert reference.relative_error(actual, expected) < tolerance
+
+
+def test_the_flash_kernel_drops_the_same_weights_forwards_and_backwards():
+    """The output is linear in the values, so <output, g> = <values, their gradient> for one dropout mask."""
+    needs_ampere()
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(sum(LENGTHS), 4, 64, device="cuda", dtype=torch.half) for _ in range(3))
+    where = (attention.Boundaries(LENGTHS, query.device), attention.Pattern(False, None, None, 0.5))
+    output = attention.jagged(query, key, value.requires_grad_(), *where)
+    (gradient,) = torch.autograd.grad(output, value, output.detach())
+    assert (value.float() * gradient).sum().item() == pytest.approx(
+        output.float().square().sum().item(), rel=1e-2
+    )
+
+
+@pytest.mark.parametrize("layout", ["packed", "padded"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("fp16", 3e-3), ("bf16", 2e-2)])
+def test_a_gpu_follows_the_cpus_curve(train, toy, layout, precision, tolerance):
+    if precision == "bf16":
+        needs_ampere()
+    plain = {"model_config": toy / "plain.json", "mlm_probability": 0.6}
+    run = train("gpu", **plain, device="cuda", layout=layout, precision=precision, num_workers=2)
+    on_cpu = train("cpu", **plain)
+    for key in ("loss", "eval_loss"):
+        assert column(run, key) == pytest.approx(column(on_cpu, key), rel=tolerance)
+
+
+def test_the_defaults_on_a_gpu_are_half_precision_and_packed_and_a_resume_keeps_the_curve(train):
+    train(device="auto", stop_at_step=3)
+    run, unbroken = train(device="auto"), train("unbroken", device="auto")
+    settings = json.loads((run / "run.json").read_text())["settings"]
+    assert (settings["device"], settings["layout"]) == ("cuda", "packed")
+    assert settings["precision"] in ("bf16", "fp16")
+    assert column(run, "loss") == pytest.approx(column(unbroken, "loss"), rel=1e-3)
+    assert {tensor.dtype for tensor in weights(run / "final").values()} == {torch.float32}
+
+
+def test_two_gpus_over_nccl_give_the_curve_of_one(base, train, tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    cuda = {"device": "cuda", "precision": "fp32"}
+    start(2, base | cuda | {"output_dir": tmp_path / "two"}).succeed()
+    assert column(tmp_path / "two", "loss") == pytest.approx(column(train(**cuda), "loss"), abs=1e-4)

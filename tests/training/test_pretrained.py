@@ -1,0 +1,89 @@
+"""Continued pretraining: every stored weight is accounted for."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from support import TINY, assert_same_run, weights
+from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoModelForPreTraining, AutoTokenizer
+
+
+@pytest.fixture
+def stored(toy, tmp_path):
+    """Saves a BERT with its pooler and both heads, and returns the settings that continue from it."""
+
+    def save(dtype=torch.float32, spare_rows=0, kind=AutoModelForPreTraining, **options):
+        tokenizer = AutoTokenizer.from_pretrained(toy / "tokenizer")
+        torch.manual_seed(0)
+        model = kind.from_config(AutoConfig.for_model(**TINY, vocab_size=len(tokenizer) + spare_rows))
+        model.to(dtype).save_pretrained(tmp_path / "stored", **options)
+        tokenizer.save_pretrained(tmp_path / "stored")
+        return {"model_name_or_path": tmp_path / "stored", "model_config": None, "tokenizer_dir": None}
+
+    return save
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_updates_too_small_for_half_precision_are_kept(stored, train, tmp_path, dtype):
+    run = train(**stored(dtype), lr=1e-6)
+    name = "bert.embeddings.LayerNorm.weight"
+    before, after = weights(tmp_path / "stored")[name], weights(run / "final")[name]
+    assert after.dtype == AutoModelForMaskedLM.from_pretrained(run / "final").dtype == torch.float32
+    assert not torch.equal(after, before.float())
+    assert torch.equal(after.to(dtype), before)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_shard_size": "20KB"}])
+def test_weights_that_the_task_does_not_use_reach_final_also_after_a_resume(stored, train, tmp_path, options):
+    settings = stored(**options)
+    train(**settings, stop_at_step=3)
+    run = train(**settings)
+    before = AutoModelForPreTraining.from_pretrained(tmp_path / "stored").state_dict()
+    model, report = AutoModelForPreTraining.from_pretrained(run / "final", output_loading_info=True)
+    assert not any(report.values())
+    unchanged = {name for name, value in model.state_dict().items() if torch.equal(value, before[name])}
+    assert unchanged == {name for name in before if "pooler" in name or "seq_relationship" in name}
+    assert_same_run(run, train("unbroken", **settings))
+
+
+def test_a_bare_body_gets_a_new_head_and_says_so(stored, train, tmp_path, capsys):
+    run = train(**stored(kind=AutoModel))
+    assert "they start at random" in capsys.readouterr().err
+    before, after = weights(tmp_path / "stored"), weights(run / "final")
+    assert torch.equal(after["bert.pooler.dense.weight"], before["pooler.dense.weight"])
+
+
+@pytest.mark.parametrize("extra", [True, False])
+def test_a_body_that_does_not_match_its_config_is_refused(stored, refused, tmp_path, extra):
+    settings, tensors = stored(), weights(tmp_path / "stored")
+    name = "bert.embeddings.emb_norm.weight" if extra else "bert.encoder.layer.1.output.dense.weight"
+    tensors = tensors | {name: torch.ones(32)} if extra else {k: v for k, v in tensors.items() if k != name}
+    save_file(tensors, tmp_path / "changed.safetensors", {"format": "pt"})
+    shutil.move(tmp_path / "changed.safetensors", tmp_path / "stored" / "model.safetensors")
+    assert name in refused(**settings)
+
+
+@pytest.mark.parametrize(("spare_rows", "growth"), [(0, 2), (5, 0)])
+def test_the_embedding_grows_for_added_tokens_and_never_shrinks(stored, train, tmp_path, spare_rows, growth):
+    settings = stored(spare_rows=spare_rows)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "stored")
+    tokenizer.add_tokens(["quokka", "numbat"])
+    tokenizer.save_pretrained(tmp_path / "stored")
+    run = train(**settings, max_steps=1, warmup_steps=1)  # a step at a rate of 0
+    name = "bert.embeddings.word_embeddings.weight"
+    before, after = weights(tmp_path / "stored")[name], weights(run / "final")[name]
+    assert len(after) == len(before) + growth
+    assert torch.equal(after[: len(before)], before)
+    assert AutoModelForMaskedLM.from_pretrained(run / "final").cls.predictions.bias.shape == (len(after),)
+
+
+def test_a_folder_without_a_model_is_refused(refused, toy):
+    assert "cannot load a masked LM" in refused(model_name_or_path=toy / "tokenizer", model_config=None)
+
+
+def test_a_lone_tokenizer_json_is_saved_so_that_it_encodes_as_in_training(train, toy, tmp_path):
+    lone = shutil.copy(toy / "tokenizer" / "tokenizer.json", tmp_path)
+    saved = AutoTokenizer.from_pretrained(train(tokenizer_dir=lone, max_steps=1) / "final")
+    text = "Ida sees [MASK] ."
+    assert saved(text).input_ids == AutoTokenizer.from_pretrained(toy / "tokenizer")(text).input_ids

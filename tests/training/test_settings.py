@@ -1,0 +1,133 @@
+"""Flags, `--config` files and `--model_config` files."""
+
+import json
+
+import pytest
+from support import ROOT, TINY, write_json
+
+from data_tools.errors import ShardloopError
+from trainer.arguments import SETTINGS, parse_config
+
+REQUIRED = ["--shards_index", "I", "--tokenizer_dir", "T", "--output_dir", "O"]
+
+
+def parse(*flags):
+    return parse_config([*REQUIRED, *map(str, flags)])
+
+
+def refusal(*flags):
+    with pytest.raises(ShardloopError) as caught:
+        parse(*flags)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def test_the_defaults_that_users_scripts_rely_on():
+    expected = {"max_steps": 100_000, "batch_size": 32, "grad_accum": 2, "num_workers": 4, "lr": 2e-4}
+    expected |= {"weight_decay": 0.01, "warmup_ratio": 0.06, "log_every": 100, "save_every": 5000, "seed": 42}
+    expected |= {"max_position_embeddings": 512, "betas": (0.9, 0.999), "max_grad_norm": 1.0}
+    expected |= {"schedule": "linear", "min_lr": 0, "mlm_probability": 0.15, "shuffle_buffer": 10_000}
+    assert {name: getattr(parse(), name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("flag", "values"),
+    {
+        "--batch_size": ["0", "-1", "1.5", "many", ""],
+        "--max_steps": ["0", "1e30"],
+        "--lr": ["0", "nan", "inf", "1,5"],
+        "--warmup_ratio": ["1.1"],
+        "--mlm_probability": ["0", "15"],
+        "--num_workers": ["-1"],
+        "--precision": ["fp8"],
+        "--device": ["gpu", "cuda:x"],
+        "--time_limit": ["90", "0:00:00", "1:60:00"],
+        "--keep_last": ["0"],
+        "--output_dir": [" "],
+        "--min_lr": ["0.1"],
+        "--betas": ["0.9"],
+        "--batch": ["8"],
+    }.items(),
+)
+def test_a_bad_flag_is_one_line_that_names_it(flag, values):
+    for value in values:
+        assert flag in refusal(flag, value)
+
+
+@pytest.mark.parametrize("place", [0, 2, 4])
+def test_a_missing_flag_is_named(place):
+    with pytest.raises(ShardloopError, match=f"{REQUIRED[place]} is required"):
+        parse_config(REQUIRED[:place] + REQUIRED[place + 2 :])
+
+
+def test_two_ways_to_say_one_thing_are_refused_together():
+    assert "--max_steps and --epochs" in refusal("--max_steps", 5, "--epochs", 1)
+
+
+def test_a_time_limit_is_written_as_slurm_writes_it():
+    assert [parse("--time_limit", text).time_limit for text in ("01:02:03", "2-00:00:01")] == [3723, 172801]
+
+
+def test_flags_override_a_config_file_and_its_other_way_to_say_them(tmp_path):
+    path = write_json(tmp_path / "run.json", {"lr": 0.5, "seed": 1, "epochs": 3, "betas": [0.8, 0.9]})
+    config = parse("--config", path, "--seed", 2, "--max_steps", 7)
+    assert (config.lr, config.betas, config.seed) == (0.5, (0.8, 0.9), 2)
+    assert (config.epochs, config.max_steps) == (None, 7)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"bach_size": 8}', 'did you mean "batch_size"?'),
+        ('{"lr": -1}', '"lr" must be a number above 0'),
+        ('{"batch_size": true}', '"batch_size" must be a single number'),
+        ('{"betas": 0.9}', "a list of 2 numbers"),
+        ('{"schedule": ["cosine"]}', "one of linear, cosine, constant"),
+        ('{\n"lr": 1,\n}', "run.json:3: not valid JSON"),
+        ("[]", "one JSON object"),
+    ],
+)
+def test_a_bad_config_file_gives_its_name_and_the_cause(tmp_path, text, cause):
+    (path := tmp_path / "run.json").write_text(text)
+    message = refusal("--config", path)
+    assert str(path) in message
+    assert cause in message
+
+
+@pytest.mark.parametrize("recipe", ["books", "quickstart"])
+def test_a_recipe_runs_from_any_folder_without_a_warning(train, base, recipe, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = train(config=ROOT / "launch" / "recipes" / f"{recipe}.json", model_config=None, max_steps=1)
+    assert json.loads((run / "final" / "config.json").read_text())["model_type"] == "modernbert"
+    assert capsys.readouterr().err == ""
+
+
+def test_a_model_config_takes_its_vocabulary_and_special_ids_from_the_tokenizer(train, toy, tmp_path):
+    path = write_json(tmp_path / "model.json", TINY | {"vocab_size": 50257, "pad_token_id": 50256})
+    saved = json.loads((train(model_config=path, max_steps=1) / "final" / "config.json").read_text())
+    vocabulary = json.loads((toy / "tokenizer" / "tokenizer.json").read_text())["model"]["vocab"]
+    assert (saved["vocab_size"], saved["pad_token_id"]) == (len(vocabulary), 0)
+
+
+def test_a_misspelt_key_of_a_model_config_is_pointed_out(train, tmp_path, capsys):
+    train(model_config=write_json(tmp_path / "model.json", TINY | {"hiden_act": "relu"}), dry_run=True)
+    assert "bert does not use hiden_act" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model_type": "gpt2"}, "no masked LM"),
+        ({"num_attention_heads": 5}, "not a multiple of the number of attention heads"),
+        ({"hidden_size": "big"}, "hidden_size"),
+    ],
+)
+def test_a_bad_model_config_gives_its_name_and_the_cause(refused, tmp_path, change, cause):
+    message = refused(model_config=write_json(tmp_path / "model.json", TINY | change))
+    assert "model.json" in message
+    assert cause in message
+
+
+def test_every_flag_is_in_the_manual():
+    manual = (ROOT / "docs" / "training.md").read_text()
+    assert [name for name in SETTINGS if f"`--{name}" not in manual] == []

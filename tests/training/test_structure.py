@@ -1,0 +1,47 @@
+"""Imports point one way, so the code can be read from the top down."""
+
+import ast
+
+from support import ROOT
+
+LAYERS = [
+    ["pretrain", "sample"],
+    ["loop"],
+    ["saving", "show", "folder"],
+    ["plan"],
+    ["resume"],
+    ["checkpoint", "evaluate", "metrics"],
+    ["arguments", "failure", "logs"],
+    ["ddp"],
+    ["optim"],
+    ["model"],
+    ["data"],
+    ["stopping"],
+    ["run"],
+    ["config", "distributed"],
+]
+DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_each_layer_of_the_trainer_imports_only_from_those_under_it():
+    upward = []
+    for path in set((ROOT / "trainer").rglob("*.py")) - {ROOT / "trainer" / "__init__.py"}:
+        own = path.relative_to(ROOT / "trainer").parts[0].removesuffix(".py")
+        others = {name.split(".")[1] for name in imported(path) if name.startswith("trainer.")} - {own}
+        upward += [(own, other) for other in others if DEPTH[other] <= DEPTH[own]]
+    assert upward == []
+
+
+def test_the_product_uses_no_training_framework():
+    paths = [*(ROOT / "trainer").rglob("*.py"), *(ROOT / "data_tools").rglob("*.py")]
+    parts = {part for path in paths for name in imported(path) for part in name.split(".")}
+    assert "torch" in parts
+    assert not parts & {"Trainer", "accelerate", "lightning", "pytorch_lightning"}
