@@ -29,6 +29,7 @@ _BEAT = 0.5  # seconds between a rank's signs of life
 _AGAIN = "the same command continues from the last checkpoint"
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc", re.IGNORECASE)
 _LOST_CONTACT = re.compile(r"gloo[/\\]transport|Gloo connect|NCCL|Connection (closed|reset) by peer")
+_SOURCE_LINE = re.compile(r"\[\S+:\d+\] ")  # of the C++ that raised
 
 
 @contextmanager
@@ -51,6 +52,7 @@ def starting() -> Iterator[None]:
 def watched(ranks: Ranks) -> Iterator[None]:
     """Guards the work of ranks that have met, and parts them when it is done."""
     done = threading.Event()
+    spare = ranks.store.clone()  # a connection for bad news, made while the network is known to work
     watcher = threading.Thread(target=_watch, args=(ranks.store.clone(), ranks.rank, done), daemon=True)
     if ranks.count > 1:
         watcher.start()
@@ -61,7 +63,7 @@ def watched(ranks: Ranks) -> Iterator[None]:
         os._exit(130)
     except Exception as error:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun must not cut the message off
-        _fail(ranks, error)
+        _fail(spare, ranks, error)
     done.set()
     if watcher.is_alive():
         watcher.join(5)
@@ -85,12 +87,11 @@ def _watch(store: dist.Store, rank: int, done: threading.Event) -> None:
                 _announce(store, store.get("cause").decode())
 
 
-def _fail(ranks: Ranks, error: Exception) -> NoReturn:
+def _fail(store: dist.Store, ranks: Ranks, error: Exception) -> NoReturn:
     cause = _explain(error, f"rank {ranks.rank}")
 
     def share() -> None:
         with suppress(RuntimeError):
-            store = ranks.store.clone()
             mine = cause
             if _is_lost_contact(error) and (silent := _silent_ranks(store, ranks)):
                 mine = f"rank {', '.join(map(str, silent))} died, froze or was cut off; {_AGAIN}"
@@ -102,7 +103,9 @@ def _fail(ranks: Ranks, error: Exception) -> NoReturn:
         thread.start()
         thread.join(10)
         if os.environ.get("LOCAL_RANK", "0") != "0":
-            time.sleep(5)
+            time.sleep(5)  # the first local rank speaks for the node, if it knows as much
+            if _is_lost_contact(error):
+                os._exit(1)
     log.error("%s", cause)
     os._exit(1)  # not sys.exit: tearing down a broken process group can hang
 
@@ -149,6 +152,6 @@ def _explain(error: Exception, who: str) -> str:
     if _is_lost_contact(error):
         return (
             f"{who} lost contact with the others, or waited longer than --rank_timeout for them "
-            f"({first_line(error)[-160:]}); {_AGAIN}"
+            f"({_SOURCE_LINE.sub('', first_line(error))[:120]}); {_AGAIN}"
         )
     return f"{who} failed unexpectedly:\n{''.join(traceback.format_exception(error))}"

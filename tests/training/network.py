@@ -1,4 +1,4 @@
-"""Two hosts on this machine: network namespaces with their own names, joined by a cable that can be pulled."""
+"""Two hosts on this machine: network namespaces with names, joined by a cable that can be pulled."""
 
 import os
 import shutil

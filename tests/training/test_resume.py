@@ -21,7 +21,7 @@ from support import (
 
 from data_tools.index import Shard
 
-RANKS, STEPS = [1, 2, 3], 13
+RANKS, STEPS = [1, 2, 3], 15
 PRECISIONS = {"fp32": {}, "fp16": {"precision": "fp16", "meddle": {"overflow": 5}}}
 
 
@@ -53,7 +53,7 @@ def test_stopping_after_every_step_changes_no_bit_and_no_line(runs, ranks, preci
     assert_same_run(broken, unbroken)
     if precision == "fp16":
         assert column(broken, "skipped_steps")[-1] >= 1
-        assert trainer_state(broken / "step-13")["scaler"] == trainer_state(unbroken / "step-13")["scaler"]
+        assert trainer_state(broken / "step-15")["scaler"] == trainer_state(unbroken / "step-15")["scaler"]
 
 
 def test_new_processes_with_other_worker_counts_continue_to_the_bit(runs, long, tmp_path):
