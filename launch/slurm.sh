@@ -25,7 +25,7 @@ step_at_start=$(newest_step)
 trap 'exit 143' TERM
 
 NODES=$SLURM_JOB_NUM_NODES HEAD=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1) \
-    PORT=${PORT:-$((20000 + SLURM_JOB_ID % 10000))} srun launch/many_nodes.sh "$@"
+    PORT=${PORT:-$((20000 + SLURM_JOB_ID % 10000))} srun --kill-on-bad-exit launch/many_nodes.sh "$@"
 
 if [ -d "$output_dir/final" ]; then
     echo "the run is complete: $output_dir/final"

@@ -47,8 +47,10 @@ def test_two_nodes_of_two_equal_one_of_four_though_one_is_cut_off_on_the_way(bas
     ranks = [pid for job in jobs for pid in job.descendants()]
     hosts[1].set_cable("down")
     assert "rank 2, 3 died, froze or was cut off" in jobs[0].fail(90)
-    assert "lost contact" in jobs[1].fail(180)
-    wait_until(lambda: not any(map(is_alive, ranks)), "the ranks to end", 10)
+    wait_until(lambda: not any(map(is_alive, ranks)), "the ranks of both nodes to end", 60)
+    with jobs[1]:  # its torchrun has lost the head node, and stays until the kernel gives the connection up
+        (message,) = jobs[1].errors
+        assert "lost contact" in message
     assert 5 <= saved_steps(settings["output_dir"])[-1] < 60
 
     hosts[1].set_cable("up")
