@@ -7,7 +7,12 @@ launch/install.sh
 export PATH="$PWD/.venv/bin:$PATH" OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 work=runs/quickstart
 
-show() { printf '\n$ %s\n' "$*" && "$@"; }
+show() {
+    printf '\n$'
+    for word; do [[ $word = *' '* ]] && printf ' "%s"' "$word" || printf ' %s' "$word"; done
+    echo
+    "$@"
+}
 
 show python launch/python_docs.py $work/text.txt
 show python -m data_tools tokenizer $work/text.txt --output_dir $work/tokenizer --vocab_size 2048 --lowercase

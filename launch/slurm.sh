@@ -10,7 +10,7 @@
 #SBATCH --signal=USR1@300
 set -u
 
-output_dir= previous=
+output_dir='' previous=''
 for argument; do
     [ "$previous" = --output_dir ] && output_dir=$argument
     [[ $argument = --output_dir=* ]] && output_dir=${argument#*=}
