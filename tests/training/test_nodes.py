@@ -1,11 +1,24 @@
 """Two nodes, as two torchrun agents in network namespaces, started by launch/many_nodes.sh."""
 
+import os
+import signal
 import time
 from contextlib import ExitStack
 
 import pytest
 from network import two_hosts
-from support import ROOT, Process, assert_same_run, is_alive, saved_steps, start, to_argv, wait_until
+from support import (
+    ROOT,
+    Process,
+    assert_same_run,
+    children,
+    column,
+    is_alive,
+    saved_steps,
+    start,
+    to_argv,
+    wait_until,
+)
 
 
 @pytest.fixture
@@ -19,19 +32,14 @@ def launch(hosts, tmp_path):
     """Starts each node with its settings."""
     with ExitStack() as stack:
 
-        def start_nodes(ranks_per_node, *settings):
-            options = {
-                "NODES": "2",
-                "HEAD": "node0",
-                "RANKS_PER_NODE": str(ranks_per_node),
-                "MAX_RESTARTS": "0",
-            }
-            jobs = []
-            for host, own in zip(hosts, settings, strict=True):
-                command = [*host.enter, ROOT / "launch" / "many_nodes.sh", *to_argv(own)]
-                log = tmp_path / f"{host.name}.{time.monotonic_ns()}.log"
-                jobs.append(stack.enter_context(Process(command, log, **options)))
-            return jobs
+        def start_node(host, settings, **variables):
+            command = [*host.enter, ROOT / "launch" / "many_nodes.sh", *to_argv(settings)]
+            log = tmp_path / f"{host.name}.{time.monotonic_ns()}.log"
+            return stack.enter_context(Process(command, log, NODES="2", HEAD="node0", **variables))
+
+        def start_nodes(ranks_per_node, *settings, restarts=0):
+            variables = {"RANKS_PER_NODE": str(ranks_per_node), "MAX_RESTARTS": str(restarts)}
+            return [start_node(host, own, **variables) for host, own in zip(hosts, settings, strict=True)]
 
         yield start_nodes
 
@@ -57,6 +65,16 @@ def test_two_nodes_of_two_equal_one_of_four_though_one_is_cut_off_on_the_way(bas
     outputs = [job.succeed() for job in launch(2, settings, settings)]
     assert ["resuming from" in output for output in outputs] == [True, False]
     assert_same_run(tmp_path / "two-nodes", tmp_path / "one-node")
+
+
+def test_when_a_rank_dies_both_nodes_restart_theirs_and_the_run_goes_on(base, launch, tmp_path):
+    settings = base | {"max_steps": 100, "save_every": 5, "eval_every": 100, "output_dir": tmp_path / "out"}
+    head, other = launch(1, settings, settings, restarts=1)
+    head.wait_for("step 7 |")
+    os.kill(*children(other.popen.pid), signal.SIGKILL)
+    assert "resuming from" in head.succeed()
+    other.succeed()
+    assert column(tmp_path / "out", "step") == [*range(1, 101), 100]  # the last is its validation
 
 
 def test_nodes_with_different_settings_are_refused(base, launch, tmp_path):

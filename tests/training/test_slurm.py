@@ -98,8 +98,10 @@ def test_a_job_that_is_warned_of_its_end_saves_and_is_requeued_until_final_exist
 
 
 def test_a_cancelled_job_saves_and_stays_cancelled(slurm, base, tmp_path):
-    job = submit(slurm, base | {"max_steps": 10**6, "output_dir": tmp_path / "out"}, log := tmp_path / "log")
-    wait_until(lambda: "step 3 |" in log.read_text(), "training")
+    # The default model's step and save take seconds, so they cannot slip in ahead of a SIGKILL.
+    slow = {"model_config": None, "global_batch_size": 40, "max_steps": 10**6, "output_dir": tmp_path / "out"}
+    job = submit(slurm, base | slow, log := tmp_path / "log")
+    wait_until(lambda: "step 1 |" in log.read_text(), "training")
     slurm("scancel", job)
     assert "JobState=CANCELLED" in wait_for_its_end(slurm, job)
     assert len(saved_steps(tmp_path / "out")) == 1, log.read_text()
