@@ -38,6 +38,8 @@ def parse_config(argv: list[str] | None = None) -> Config:
     for name in ("shards_index", "tokenizer_dir", "output_dir"):
         if not values.get(name):
             raise ShardloopError(f"--{name} is required (see `python -m trainer.pretrain --help`)")
+    if values.get("show_step"):  # it may run beside the training, whose GPU has no memory to spare
+        values["device"] = "cpu"
     config = Config(**values, given=frozenset(stored | flags))
     if config.min_lr > config.lr:
         raise ShardloopError(f"--min_lr {config.min_lr} is above --lr {config.lr}; lower it")

@@ -4,7 +4,6 @@ saving.py decides when one is written and deleted, and resume.py which one a run
 docs/checkpoint-format.md is the specification.
 """
 
-import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -102,13 +101,24 @@ def read_checkpoint(path: Path, check_files: bool) -> Checkpoint:
     if manifest.pop("checksum", None) != json_checksum(manifest):
         raise Damaged(f"{path} is damaged: its {MANIFEST} has changed since it was written")
     for name, written in manifest["files"].items() if check_files else ():
-        if not os.path.isfile(file := path / name):
-            raise Damaged(f"{path} is damaged: {name} is missing")
-        if file.stat().st_size != written["bytes"] or file_checksum(file) != written["sha256"]:
-            raise Damaged(f"{path} is damaged: {name} has changed since it was written")
+        if fault := _fault(path / name, written):
+            raise Damaged(f"{path} is damaged: {name} {fault}")
     return Checkpoint(
         path, manifest["step"], manifest["identity"], manifest["arithmetic"], manifest["validation"]
     )
+
+
+def _fault(file: Path, written: dict[str, Any]) -> str | None:
+    try:
+        if file.stat().st_size != written["bytes"] or file_checksum(file) != written["sha256"]:
+            return "has changed since it was written"
+    except (FileNotFoundError, IsADirectoryError):
+        return "is missing"
+    except PermissionError:
+        raise  # the file is sound, so going back would lose steps for nothing
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
+    return None
 
 
 def load_checkpoint(checkpoint: Checkpoint, model: Any) -> dict[str, Any]:

@@ -27,6 +27,7 @@ class Ranks:
     rank: int  # in the whole job; the local rank only chooses a GPU
     count: int
     device: torch.device
+    timeout: float  # seconds that a collective waits
     host_group: Any
     store: Any  # the key-value store in which the ranks found each other
 
@@ -59,7 +60,8 @@ def connect(device_name: str, timeout_seconds: int) -> Ranks:
     attempt = dist.PrefixStore(_name_attempt(store, rank, count, timeout), store)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=attempt, rank=rank, world_size=count, timeout=timeout)
-    return Ranks(rank, count, device, dist.new_group(backend="gloo", timeout=timeout), attempt)
+    host_group = dist.new_group(backend="gloo", timeout=timeout)
+    return Ranks(rank, count, device, timeout.total_seconds(), host_group, attempt)
 
 
 def _choose_device(name: str) -> torch.device:

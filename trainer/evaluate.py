@@ -1,14 +1,12 @@
 """The validation loss: the mean over every labelled token of the split, however it is dealt to the ranks."""
 
-import math
-
 from trainer.data.loader import Loader
 from trainer.data.steps import Steps
 from trainer.ddp import DDPEngine
 
 
-def evaluate(engine: DDPEngine, valid: Steps, workers: int) -> float:
-    """NaN if the split has no labels. Always reads epoch 1, so that the masks are always the same."""
+def evaluate(engine: DDPEngine, valid: Steps, workers: int) -> float | None:
+    """None if the split has no labels. Always reads epoch 1, so that the masks are always the same."""
     loss_sum, labels = 0.0, 0
     engine.model.eval()
     with Loader(valid, range(1, valid.per_epoch + 1), workers, engine.ranks.device) as loader:
@@ -17,4 +15,4 @@ def evaluate(engine: DDPEngine, valid: Steps, workers: int) -> float:
             labels += sum(batch.label_count for batch in micro_batches)
     engine.model.train()
     total_loss, total_labels = engine.ranks.sum(loss_sum, labels)  # ranks wait here
-    return total_loss / total_labels if total_labels else math.nan
+    return total_loss / total_labels if total_labels else None

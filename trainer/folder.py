@@ -20,7 +20,7 @@ from trainer.config import Config
 from trainer.distributed import Ranks
 from trainer.logs import log_to_console, log_to_file
 from trainer.metrics import METRICS, rewind_metrics
-from trainer.resume import Past
+from trainer.resume import Past, read_run_record
 
 log = logging.getLogger("shardloop")
 
@@ -68,17 +68,17 @@ def _check_shared(folder: Path, ranks: Ranks, patience: float) -> None:
 
 def prepare_folder(config: Config, ranks: Ranks, past: Past, identity: dict[str, Any]) -> None:
     """For rank 0, once the run is known to be the same. Nothing is deleted that was ever whole."""
-    folder, step = config.output_dir, past.checkpoint.step if past.checkpoint else 0
+    folder, step = config.output_dir, past.step
     clear_leftovers(folder)
     damaged = [path.resolve() for path in past.damaged]
     later = [path for number, path in checkpoint_folders(folder).items() if number > step]
     for path in (folder / "final", *later):
         if path.exists():
             _set_aside(path, "damaged" if path.resolve() in damaged else "superseded")
+    if not past.identities and "identity" not in read_run_record(folder):  # another program's, then
+        for path in filter(Path.exists, (folder / "run.json", folder / "results.json", folder / METRICS)):
+            _set_aside(path, "superseded")
     (folder / "results.json").unlink(missing_ok=True)
-
-    history = past.checkpoint.path.parent if past.checkpoint else folder
-    rewind_metrics(history / METRICS, folder / METRICS, step)
 
     settings = {name: value for name, value in asdict(config).items() if name != "given"}
     record = {
@@ -86,9 +86,13 @@ def prepare_folder(config: Config, ranks: Ranks, past: Past, identity: dict[str,
         "ranks": ranks.count,
         "versions": _versions(),
         "identity": identity,
-        "branched_from": past.branched_from,
+        "branched_at": past.branched_at,
     }
     write_json(folder / "run.json", record)
+
+    # The log so far is that of the checkpoint's run, unless the checkpoint was copied out without it.
+    history = (past.checkpoint.path.parent if past.checkpoint else folder) / METRICS
+    rewind_metrics(history if history.exists() else folder / METRICS, folder / METRICS, step)
 
 
 def _set_aside(path: Path, why: str) -> None:

@@ -78,6 +78,8 @@ class Meter:
         totals, result, now = self.totals, self._latest, time.perf_counter()
         totals.loss = totals.pending_loss_sum / totals.pending_labels if totals.pending_labels else None
         totals.pending_loss_sum, totals.pending_labels = 0.0, 0
+        if not totals.labels:
+            log.warning("no token has had a label so far, so nothing is learnt; look with --show_step 1")
         then, tokens_then, waited_then = self._at_last_line
         self._at_last_line = (now, totals.tokens, waited)
         line: dict[str, Any] = {
@@ -103,11 +105,15 @@ class Meter:
             text += f" | loss scale {result.loss_scale:g} | skipped {totals.skipped_steps}"
         self._write(line, text)
 
-    def log_validation(self, loss: float) -> None:
-        step, finite = self.run.step, _finite(loss)
+    def log_validation(self, loss: float | None) -> None:
+        step, finite = self.run.step, None if loss is None else _finite(loss)
+        if loss is None:
+            log.warning("the validation data has no labels, and so no loss; hold out more")
+        elif finite is None:
+            log.warning("step %d: the validation loss is not finite; do not trust this step's model", step)
         self.totals.eval_loss, self.totals.eval_step = finite, step
         self._write(
-            {"step": step, "eval_loss": finite}, f"validation at step {step} | eval_loss {_shown(finite)}"
+            {"step": step, "eval_loss": finite}, f"validation at step {step} | eval_loss {_shown(loss)}"
         )
 
     def _write(self, line: dict[str, Any], text: str) -> None:

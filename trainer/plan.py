@@ -77,10 +77,10 @@ def choose_precision(asked: str, device: torch.device) -> str:
 def make_plan(
     config: Config, ranks: Ranks, data: Data, tokenizer: Any, start: StartingModel, past: Past
 ) -> Plan:
-    for index in filter(None, (data.train, data.valid)):
-        check_ids(index, start.model.config.vocab_size)
-        check_token_types(index, getattr(start.model.config, "type_vocab_size", None))
     info = describe(tokenizer)
+    for index in filter(None, (data.train, data.valid)):
+        check_ids(index, info.size)  # the model's vocabulary is never smaller
+        check_token_types(index, getattr(start.model.config, "type_vocab_size", None))
     global_batch_size = _global_batch_size(config, ranks, past)
     max_length = _max_seq_length(config, longest_sequence(start.model))
 
@@ -92,15 +92,18 @@ def make_plan(
     train = steps(data.train, config.seed, config.shuffle_buffer, shuffled=True)
     valid = steps(data.valid, _VALIDATION_SEED, 0, shuffled=False) if data.valid else None
     max_steps = config.epochs * train.per_epoch if config.epochs else config.max_steps
+    warmup = round(config.warmup_ratio * max_steps) if config.warmup_steps is None else config.warmup_steps
+    if warmup > max_steps:
+        log.warning(
+            "--warmup_steps %d is more than the run's %d, so --lr is never reached", warmup, max_steps
+        )
     config = replace(
         config,
         max_seq_length=max_length,
         global_batch_size=global_batch_size,
         grad_accum=-(-global_batch_size // (config.batch_size * ranks.count)),
         max_steps=max_steps,
-        warmup_steps=round(config.warmup_ratio * max_steps)
-        if config.warmup_steps is None
-        else config.warmup_steps,
+        warmup_steps=warmup,
         eval_every=config.eval_every or config.save_every,
         num_workers=min(config.num_workers, _cores()),
         device=ranks.device.type,

@@ -4,6 +4,7 @@ It only reads; folder.py then makes the folder match what was found.
 """
 
 import logging
+import math
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -32,8 +33,11 @@ class Past:
     identities: dict[Path, dict[str, Any]] = field(default_factory=dict)  # the run must match each
     damaged: tuple[Path, ...] = ()
     finished: bool = False
-    branched_from: str | None = None  # the --resume_from that the folder's run took, now or earlier
-    branches_now: bool = False
+    branched_at: int | None = None  # the step of the --resume_from that the folder's run took, now or earlier
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
 
     @property
     def global_batch_size(self) -> int | None:
@@ -42,18 +46,30 @@ class Past:
 
 def find_past(config: Config) -> Past:
     folder, record = config.output_dir, read_run_record(config.output_dir)
-    own, finished = list(checkpoint_folders(folder).values()), (folder / "final").exists()
-    branched_from = record.get("branched_from")
+    own, finished = checkpoint_folders(folder), (folder / "final").exists()
+    branched_at = record.get("branched_at")
+    reached = math.inf if finished else max(own, default=0)
 
-    # --resume_from is followed once. After that the same command continues from the folder's own newest.
-    source = config.resume_from
-    if source and not ((own or finished) and str(source.resolve()) in (branched_from, str(folder.resolve()))):
-        past = _newest_whole(_candidates(source))
-        identities = past.identities | (_folder_identity(folder, record) if own or finished else {})
-        return replace(past, identities=identities, branched_from=str(source.resolve()), branches_now=True)
+    if config.resume_from and not _followed_already(config.resume_from, folder, branched_at, reached):
+        past = _newest_whole(_candidates(config.resume_from))
+        identities = past.identities | (_folder_identity(folder, record) if reached else {})
+        return replace(past, identities=identities, branched_at=past.step)
     if finished or (config.show_step and (own or record)):
         return Past(identities=_folder_identity(folder, record), finished=finished)
-    return replace(_newest_whole(own), branched_from=branched_from) if own else Past()
+    return replace(_newest_whole(list(own.values())), branched_at=branched_at) if own else Past()
+
+
+def _followed_already(source: Path, folder: Path, branched_at: int | None, reached: float) -> bool:
+    """--resume_from counts once, or each restart would go back to it. Steps tell, since paths can change."""
+    if source.resolve() == folder.resolve():
+        return reached > 0
+    if branched_at is None or reached < branched_at:
+        return False
+    with suppress(Damaged):  # a run's folder has no step, nor has a checkpoint that was deleted since
+        if read_checkpoint(source, check_files=False).step != branched_at:
+            return False
+    log.warning("--resume_from was followed at step %d, so the run in %s goes on", branched_at, folder)
+    return True
 
 
 def read_run_record(folder: Path) -> dict[str, Any]:

@@ -11,13 +11,14 @@ from trainer.run import Run
 
 log = logging.getLogger("shardloop")
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
 def stop_on_signals(run: Run) -> None:
     """Holds until the process ends, since Slurm and torchrun may each send the signal."""
     for number in STOP_SIGNALS:
-        signal.signal(number, lambda number, frame: run.stop(signal.Signals(number).name))
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda number, frame: run.stop(signal.Signals(number).name))
 
 
 def steps_left(run: Run) -> range:

@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import sys
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
@@ -50,6 +51,8 @@ def meddling(config, ranks, meddle):
             )
         if "out_of_memory" in now:
             torch.empty(2**50)
+        if meddle.get("others_block") == number and not struck:
+            time.sleep(1000)  # as under NCCL, where a lost rank raises no error in the others
         for name in now & signal.Signals.__members__.keys():
             os.kill(os.getpid(), signal.Signals[name])
         with ExitStack() as hooks:

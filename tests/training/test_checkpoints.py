@@ -1,5 +1,6 @@
 """Which checkpoints are kept, which one is continued from, and what is refused."""
 
+import errno
 import hashlib
 import json
 import os
@@ -22,7 +23,7 @@ from support import (
 )
 from transformers import AutoModelForMaskedLM
 
-from trainer import loop
+from trainer import checkpoint, loop
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -125,6 +126,59 @@ def test_resume_from_an_earlier_step_of_the_same_folder_sets_the_later_ones_asid
     assert saved_steps(run) == [3, 4]
     assert {path.name[11:] for path in run.glob("superseded-*")} == {"step-6", "step-8", "final"}
     assert_same_run(train(resume_from=run / "step-3"), train("unbroken"))
+
+
+def test_resume_from_is_not_followed_again_after_a_move_or_when_its_source_is_gone(train, tmp_path):
+    run = train("before", save_every=2)
+    train("before", resume_from=run / "step-2", stop_at_step=3)
+    run = run.rename(tmp_path / "out")
+    assert saved_steps(train(resume_from=run / "step-2", stop_at_step=5, keep_last=1, eval_every=1)) == [5]
+    assert saved_steps(train(resume_from=run / "step-2", stop_at_step=6)) == [5, 6]
+    assert not (run / "superseded-step-3").exists()
+
+
+def test_resume_from_is_followed_again_if_nothing_was_saved_since(train, capsys):
+    source = train("source", stop_at_step=6) / "step-6"
+    train(stop_at_step=2)
+    shutil.rmtree(train(resume_from=source, stop_at_step=7) / "step-7")  # as if killed before that save
+    capsys.readouterr()
+    assert_same_run(train(resume_from=source), train("unbroken"))
+    assert f"resuming from {source}" in capsys.readouterr().out
+
+
+def test_a_checkpoint_restored_from_a_backup_keeps_the_runs_log(train, tmp_path):
+    backup = shutil.copytree(train(stop_at_step=4) / "step-4", tmp_path / "backups" / "tuesday")
+    train(stop_at_step=6)
+    assert_same_run(train(resume_from=backup), train("unbroken"))
+
+
+def test_a_checkpoint_that_the_disk_cannot_read_is_passed_over(train, monkeypatch, capsys):
+    bad, real = train(save_every=2, stop_at_step=4) / "step-4" / "trainer_state.pt", checkpoint.file_checksum
+
+    def failing(path):
+        if path == bad:
+            raise OSError(errno.EIO, "Input/output error")
+        return real(path)
+
+    monkeypatch.setattr(checkpoint, "file_checksum", failing)
+    train()
+    assert (
+        "trainer_state.pt cannot be read (Input/output error); going back to step-2"
+        in capsys.readouterr().err
+    )
+
+
+def test_a_deleted_final_is_written_again(train):
+    shutil.rmtree(train() / "final")
+    assert_same_run(train(), train("unbroken"))
+
+
+def test_another_programs_files_are_not_overwritten(train, tmp_path):
+    (tmp_path / "out").mkdir()
+    for name in (names := ["run.json", "results.json", "metrics.jsonl"]):
+        write_json(tmp_path / "out" / name, {"theirs": name})
+    run = train()
+    assert [json.loads((run / f"superseded-{name}").read_text())["theirs"] for name in names] == names
 
 
 def test_resume_from_what_is_no_checkpoint_is_refused(train, refused, tmp_path):

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from support import (
     ROOT,
     Process,
@@ -20,6 +21,7 @@ from support import (
     wait_until,
 )
 
+from trainer import failure
 from trainer.checkpoint import checkpoint_folders, read_checkpoint
 
 
@@ -33,18 +35,32 @@ def assert_whole(folder):
         ("lasting_nan", ["step 5: the loss or its gradient is not finite", ".jsonl:", "--show_step 5"]),
         ("out_of_memory", ["rank 1 ran out of memory", "--batch_size"]),
         ("SIGKILL", ["rank 1 died"]),
-        ("SIGSTOP", ["rank 1 died, froze or was cut off"]),
     ],
 )
 def test_a_fault_in_one_rank_ends_all_and_the_last_checkpoint_is_whole(base, tmp_path, fault, causes):
     case = {"output_dir": tmp_path / "out", "save_every": 2, "num_workers": 1, "meddle": {fault: 5}}
-    if fault == "SIGSTOP":
-        case["rank_timeout"] = 10
     message = start_cases(2, [base | case]).fail()
     assert [cause for cause in causes if cause not in message] == []
     assert message in (tmp_path / "out" / "train.log").read_text()
     assert saved_steps(tmp_path / "out") == [2, 4]
     assert_whole(tmp_path / "out")
+
+
+@pytest.mark.parametrize(("fault", "rank_timeout"), [("SIGKILL", 100), ("SIGSTOP", 10)])
+def test_a_lost_rank_is_named_though_no_collective_fails(base, tmp_path, fault, rank_timeout):
+    case = {
+        "output_dir": tmp_path / "out",
+        "rank_timeout": rank_timeout,
+        "meddle": {fault: 3, "others_block": 3},
+    }
+    assert "rank 1 died, froze or was cut off" in start_cases(2, [base | case]).fail()
+
+
+def test_an_nccl_error_keeps_its_last_lines():
+    error = torch.distributed.DistBackendError(
+        "NCCL error in: x.cpp:1\nncclInvalidUsage\nLast error:\nDuplicate GPU"
+    )
+    assert "Last error: Duplicate GPU" in failure._explain(error, "rank 0")
 
 
 def kill_worker(job, shards):

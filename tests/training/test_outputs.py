@@ -6,7 +6,17 @@ import re
 
 import pytest
 import torch
-from support import column, history, metrics, saved_steps, start, trainer_state, weights
+from support import (
+    column,
+    history,
+    masked_records,
+    metrics,
+    saved_steps,
+    start,
+    trainer_state,
+    weights,
+    write_shard,
+)
 from transformers import AutoModelForMaskedLM, AutoTokenizer, pipeline
 
 from data_tools.cache import open_index
@@ -154,3 +164,17 @@ def test_show_step_prints_the_sequences_of_that_step_with_their_places(train, to
         with open(path) as shard:
             record = tokenizer.decode(json.loads(shard.readlines()[int(line) - 1])["input_ids"])
         assert re.sub(r"[«» ]|\[CLS]|\[SEP]", "", text) in record.replace(" ", "")
+
+
+def test_a_run_that_cannot_be_what_was_meant_says_so(train, tmp_path, capsys):
+    unlabelled = write_shard(tmp_path / "own.jsonl", masked_records([(5, 0)] * 3))
+    for number, (changes, note) in enumerate(
+        [
+            ({"lr": 1e30}, "the validation loss is not finite"),
+            ({"warmup_steps": 5}, "--lr is never reached"),
+            ({"shards_index": unlabelled}, "nothing is learnt"),
+            ({"eval_index": unlabelled}, "the validation data has no labels"),
+        ]
+    ):
+        train(f"run-{number}", max_steps=1, **changes)
+        assert note in capsys.readouterr().err

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import TINY, assert_same_run, weights
+from support import TINY, assert_same_run, weights, write_shard
 from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoModelForPreTraining, AutoTokenizer
 
 
@@ -76,6 +76,12 @@ def test_the_embedding_grows_for_added_tokens_and_never_shrinks(stored, train, t
     assert len(after) == len(before) + growth
     assert torch.equal(after[: len(before)], before)
     assert AutoModelForMaskedLM.from_pretrained(run / "final").cls.predictions.bias.shape == (len(after),)
+
+
+def test_an_id_in_the_models_spare_rows_but_not_in_the_tokenizer_is_refused(stored, refused, tmp_path):
+    settings = stored(spare_rows=1000)
+    path = write_shard(tmp_path / "own.jsonl", [{"input_ids": [5, 900]}])
+    assert "own.jsonl:1: token id 900 is beyond" in refused(**settings, shards_index=path)
 
 
 def test_a_folder_without_a_model_is_refused(refused, toy):

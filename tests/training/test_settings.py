@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import ROOT, TINY, write_json
+from support import ROOT, TINY, assert_same_run, write_json
 
 from data_tools.errors import ShardloopError
 from trainer.arguments import SETTINGS, parse_config
@@ -97,8 +97,13 @@ def test_a_bad_config_file_gives_its_name_and_the_cause(tmp_path, text, cause):
 @pytest.mark.parametrize("recipe", ["books", "quickstart"])
 def test_a_recipe_runs_from_any_folder_without_a_warning(train, base, recipe, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run = train(config=ROOT / "launch" / "recipes" / f"{recipe}.json", model_config=None, max_steps=1)
-    assert json.loads((run / "final" / "config.json").read_text())["model_type"] == "modernbert"
+    run = train(
+        config=ROOT / "launch" / "recipes" / f"{recipe}.json",
+        model_config=None,
+        stop_at_step=1,
+        max_steps=None,
+    )
+    assert json.loads((run / "step-1" / "config.json").read_text())["model_type"] == "modernbert"
     assert capsys.readouterr().err == ""
 
 
@@ -120,12 +125,21 @@ def test_a_misspelt_key_of_a_model_config_is_pointed_out(train, tmp_path, capsys
         ({"model_type": "gpt2"}, "no masked LM"),
         ({"num_attention_heads": 5}, "not a multiple of the number of attention heads"),
         ({"hidden_size": "big"}, "hidden_size"),
+        ({"type_vocab_size": 0}, "does not work"),
+        ({"chunk_size_feed_forward": 4}, "chunk size"),
+        ({"num_attention_heads": -2}, "does not work"),
+        ({"hidden_dropout_prob": float("nan")}, "dropout"),
     ],
 )
 def test_a_bad_model_config_gives_its_name_and_the_cause(refused, tmp_path, change, cause):
     message = refused(model_config=write_json(tmp_path / "model.json", TINY | change))
     assert "model.json" in message
     assert cause in message
+
+
+@pytest.mark.parametrize("switch", [{"output_attentions": True}, {"return_dict": False}])
+def test_switches_for_inference_in_a_model_config_change_nothing(train, tmp_path, switch):
+    assert_same_run(train(model_config=write_json(tmp_path / "model.json", TINY | switch)), train("plain"))
 
 
 def test_every_flag_is_in_the_manual():

@@ -18,7 +18,7 @@ from support import (
     wait_until,
 )
 
-SIGNALS = ["SIGTERM", "SIGINT", "SIGUSR1"]
+SIGNALS = ["SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP"]
 ENDLESS = {"max_steps": 10**6, "num_workers": 1}
 
 

@@ -16,7 +16,7 @@ LAYERS = [
     ["optim"],
     ["model"],
     ["data"],
-    ["stopping"],
+    ["stopping", "liveness"],
     ["run"],
     ["config", "distributed"],
 ]

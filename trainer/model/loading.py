@@ -6,6 +6,7 @@ Weights are fp32 whatever they were on disk, since small updates vanish in half 
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -48,9 +49,38 @@ def load_masking_tokenizer(source: str) -> Any:
 def load_model(config: Config, tokenizer: Any) -> StartingModel:
     torch.manual_seed(seed_for(("weights", config.seed)))  # on the CPU, so that no GPU changes the draw
     vocab_size = max(tokenizer.get_vocab().values()) + 1
-    if not config.model_name_or_path:
-        return _new_model(config, tokenizer, vocab_size)
+    if config.model_name_or_path:
+        start = _pretrained_model(config, vocab_size)
+    else:
+        start = _new_model(config, tokenizer, vocab_size)
+    # Switches for inference. With the first, transformers would refuse to save the model.
+    start.model.config.output_attentions = start.model.config.output_hidden_states = False
+    start.model.config.return_dict = True
+    _check_it_runs(start.model, config.model_name_or_path or config.model_config)
+    return start
 
+
+def _check_it_runs(model: Any, source: object) -> None:
+    """Many bad values get through the building, and only fail in use, or hours later in the first save."""
+    try:
+        with torch.no_grad(), TemporaryDirectory() as folder:
+            model.train()(
+                input_ids=torch.arange(7)[None, : longest_sequence(model)] % model.config.vocab_size
+            )
+            model.config.save_pretrained(folder)
+    except (MemoryError, OSError):
+        raise
+    except Exception as error:
+        raise ShardloopError(
+            f"{source}: its model does not work ({_cause(error)}); mend its config"
+        ) from error
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).split())[:300] or first_line(error)
+
+
+def _pretrained_model(config: Config, vocab_size: int) -> StartingModel:
     model, fingerprint, carried = load_pretrained(config.model_name_or_path)
     positions = getattr(model.config, "max_position_embeddings", None)
     if "max_position_embeddings" in config.given and config.max_position_embeddings != positions:
@@ -77,8 +107,7 @@ def _new_model(config: Config, tokenizer: Any, vocab_size: int) -> StartingModel
         architecture = AutoConfig.for_model(**settings | from_tokenizer)
         model = AutoModelForMaskedLM.from_config(architecture, dtype=torch.float32)
     except Exception as error:  # transformers checks few values, so a bad one fails in any way
-        cause = " ".join(str(error).split())[:300] or first_line(error)
-        where = config.model_config or "the default model"
+        where, cause = config.model_config or "the default model", _cause(error)
         raise ShardloopError(f"{where}: no model can be built from it ({cause}); mend that value") from error
     if unknown := _ignored_keys(settings | from_tokenizer):
         log.warning("%s: %s does not use %s", config.model_config, defaults.model_type, ", ".join(unknown))
