@@ -209,9 +209,16 @@ def load_index(path: Path) -> Index:
         raise ShardloopError(f"{path} is not an index; make one with `python -m data_tools build` or `index`")
     check_version(path, "index", document["format_version"], FORMAT_VERSION)
     folder = path.resolve().parent if path.is_symlink() else path.parent
+    resolved = folder.resolve()
+
+    def find(relative: str) -> Path:  # messages name these paths, so they hold no detour through `..`
+        return (
+            Path(os.path.normpath(resolved / relative)) if ".." in Path(relative).parts else folder / relative
+        )
+
     try:
         shards = tuple(
-            Shard(**entry | {"path": folder / entry["path"], "table": folder / entry["table"]})
+            Shard(**entry | {"path": find(entry["path"]), "table": find(entry["table"])})
             for entry in document["shards"]
         )
         tokenizer = TokenizerInfo(**document["tokenizer"]) if document["tokenizer"] else None

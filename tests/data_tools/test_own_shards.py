@@ -276,3 +276,10 @@ def test_ranks_that_start_together_share_one_cached_index(write_shard):
     ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) for _ in range(3)]
     assert [rank.communicate()[0] for rank in ranks] == [b"15000\n"] * 3
     assert len(list(CACHE.glob("*.json"))) == 1
+
+
+def test_a_cached_index_names_its_shards_without_a_detour(tmp_path):
+    (shard := tmp_path / "own.jsonl").write_text('{"input_ids": [5]}\n')
+    assert [open_index(shard, tmp_path / "run" / "cache").shards[0].place(0) for _ in range(2)] == [
+        f"{shard}:1"
+    ] * 2
