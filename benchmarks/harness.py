@@ -1,4 +1,4 @@
-"""What the benchmarks share: running the product's commands, a made-up corpus, and naming the machine."""
+"""What the benchmarks share: running and watching processes, a made-up corpus, and naming the machine."""
 
 import json
 import os
@@ -31,6 +31,16 @@ def run(command: list[str]) -> tuple[str, int]:
     if process.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{output}")
     return output, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def children(pid: int) -> list[int]:
+    listing = subprocess.run(["ps", "-A", "-o", "pid=,ppid="], capture_output=True, text=True).stdout
+    return [int(child) for child, parent in map(str.split, listing.splitlines()) if int(parent) == pid]
+
+
+def is_alive(pid: int) -> bool:
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
+    return state.strip()[:1] not in ("", "Z")
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:

@@ -17,7 +17,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from benchmarks.harness import describe_machine, flags, python, read_metrics, run, toy_setup
+from benchmarks.harness import (
+    children,
+    describe_machine,
+    flags,
+    is_alive,
+    python,
+    read_metrics,
+    run,
+    toy_setup,
+)
 from trainer.checkpoint import checkpoint_folders, read_checkpoint
 
 MOMENTS = {"start-up": 1, "any time in training": 4, "while saving": 4, "while deleting": 1}  # and weights
@@ -69,8 +78,8 @@ def _start_and_kill(command: list[str], out: Path, draw: random.Random) -> list[
     else:
         wait_for(lambda: _newest(out) > before)
         time.sleep(draw.uniform(0, 0.5))
-    ranks = _children(job.pid)
-    workers = [worker for rank in ranks for worker in _children(rank)]
+    ranks = children(job.pid)
+    workers = [worker for rank in ranks for worker in children(rank)]
     if moment == "while saving":
         wait_for(lambda: any(out.glob(".saving-*")))
         time.sleep(draw.uniform(0, 0.02))
@@ -86,7 +95,7 @@ def _start_and_kill(command: list[str], out: Path, draw: random.Random) -> list[
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
     deadline = time.monotonic() + 60
-    while job.poll() is None or any(map(_is_alive, everyone)):
+    while job.poll() is None or any(map(is_alive, everyone)):
         if time.monotonic() > deadline:
             sys.exit(f"FAILED: processes {everyone} live on, a minute after {victim} was killed")
         time.sleep(0.05)
@@ -107,15 +116,6 @@ def _newest(out: Path) -> int:
 def _outcome(out: Path) -> object:
     log = [(line["step"], line["loss"], line["tokens"]) for line in read_metrics(out)]
     return (out / "final" / "model.safetensors").read_bytes(), log
-
-
-def _children(pid: int) -> list[int]:
-    return list(map(int, subprocess.run(["pgrep", "-P", str(pid)], capture_output=True).stdout.split()))
-
-
-def _is_alive(pid: int) -> bool:
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout
-    return state.strip()[:1] not in (b"", b"Z")
 
 
 if __name__ == "__main__":

@@ -161,6 +161,11 @@ def ensure_frame(tokenizer: "Tokenizer") -> None:
         )
 
 
+def vocabulary_size(tokenizer: "Tokenizer") -> int:
+    """The rows that an embedding needs. It is more than `len(tokenizer)` if the ids have gaps."""
+    return max(tokenizer.get_vocab().values()) + 1
+
+
 def fingerprint(tokenizer: "Tokenizer", size: int) -> str:
     """Of the first `size` ids, so that a tokenizer with tokens added later still reads older shards."""
     vocabulary = sorted((id_, token) for token, id_ in tokenizer.get_vocab().items() if id_ < size)
@@ -169,7 +174,7 @@ def fingerprint(tokenizer: "Tokenizer", size: int) -> str:
 
 
 def describe(tokenizer: "Tokenizer", source: str = "") -> TokenizerInfo:
-    size = max(tokenizer.get_vocab().values()) + 1
+    size = vocabulary_size(tokenizer)
     roles = {role: getattr(tokenizer, f"{role}_token_id") for role in _USUAL_NAMES}
     roles = {role: id_ for role, id_ in roles.items() if id_ is not None}
     declared = {id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}

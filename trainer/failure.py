@@ -7,29 +7,22 @@ and the other ranks' pulse. The first cause wins, and each node prints it once.
 
 import logging
 import os
-import re
 import signal
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-import torch
 import torch.distributed as dist
 
 import trainer
-from data_tools.errors import ShardloopError, describe_os_error, first_line
+from trainer.causes import AGAIN, explain, is_lost_contact, name_the_lost
 from trainer.distributed import Ranks
 from trainer.liveness import BEAT, Pulse, silent_ranks
 
 log = logging.getLogger("shardloop")
 
-_AGAIN = "the same command continues from the last checkpoint"
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc", re.IGNORECASE)
-_LOST_CONTACT = re.compile(r"gloo[/\\]transport|Gloo connect|NCCL|Connection (closed|reset) by peer")
-_SOURCE_LINE = re.compile(r"\[\S+:\d+\] ")  # of the C++ that raised
 _ending = threading.Lock()  # taken for good by the thread that has the last word
 
 
@@ -45,7 +38,7 @@ def starting() -> Iterator[None]:
     except Exception as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(20)  # the first local rank speaks for the node, and torchrun then ends this one
-        log.error("%s", _explain(error, "this rank"))
+        log.error("%s", explain(error, "this rank"))
         os._exit(1)
 
 
@@ -83,7 +76,7 @@ def _exit_with_launcher() -> None:
     while os.getppid() == trainer._PARENT_PID:
         time.sleep(0.1)
     if os.environ.get("LOCAL_RANK") == "0":
-        log.error("torchrun has died, so its ranks end too; %s", _AGAIN)
+        log.error("torchrun has died, so its ranks end too; %s", AGAIN)
     os._exit(1)
 
 
@@ -96,7 +89,7 @@ def _watch(store: dist.Store, pulse: Pulse, done: threading.Event) -> None:
         with suppress(RuntimeError):
             while not done.wait(BEAT):
                 if (gone := pulse.beat(store)) and not done.is_set():
-                    store.compare_set("cause", "", _name_the_lost(gone))
+                    store.compare_set("cause", "", name_the_lost(gone))
                 if store.check(["cause"]):
                     _announce(store, store.get("cause").decode())
                 unanswered = 0
@@ -105,26 +98,22 @@ def _watch(store: dist.Store, pulse: Pulse, done: threading.Event) -> None:
     while not done.wait(BEAT):
         unanswered += 1
         if unanswered > pulse.patience + 10:
-            _end_alone(f"rank {pulse.ranks.rank} lost contact with the head node; {_AGAIN}", all_know=True)
+            _end_alone(f"rank {pulse.ranks.rank} lost contact with the head node; {AGAIN}", all_know=True)
     listener.join()
 
 
 def _fail(store: dist.Store, ranks: Ranks, error: Exception) -> NoReturn:
-    cause = _explain(error, f"rank {ranks.rank}")
+    cause = explain(error, f"rank {ranks.rank}")
 
     def share() -> None:
         with suppress(RuntimeError):
-            silent = silent_ranks(store, ranks) if _is_lost_contact(error) else []
-            first = store.compare_set("cause", "", _name_the_lost(silent) if silent else cause)
+            silent = silent_ranks(store, ranks) if is_lost_contact(error) else []
+            first = store.compare_set("cause", "", name_the_lost(silent) if silent else cause)
             _announce(store, first.decode())
 
     if ranks.count > 1:
         _in_background(share).join(10)
-    _end_alone(cause, all_know=_is_lost_contact(error))
-
-
-def _name_the_lost(ranks: list[int]) -> str:
-    return f"rank {', '.join(map(str, ranks))} died, froze or was cut off; {_AGAIN}"
+    _end_alone(cause, all_know=is_lost_contact(error))
 
 
 def _end_alone(cause: str, all_know: bool) -> NoReturn:
@@ -146,35 +135,3 @@ def _announce(store: dist.Store, cause: str) -> NoReturn:
     else:
         store.wait([f"spoken/{node}"])  # the first exit makes torchrun end the node's other ranks
     os._exit(1)
-
-
-def _is_lost_contact(error: Exception) -> bool:
-    return isinstance(error, dist.DistError) or (
-        isinstance(error, RuntimeError) and bool(_LOST_CONTACT.search(str(error)))
-    )
-
-
-def _explain(error: Exception, who: str) -> str:
-    if isinstance(error, ShardloopError):
-        return str(error)
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)):
-        return (
-            f"{who} ran out of memory; lower --batch_size (at the same --global_batch_size, which a "
-            "continued run keeps by itself), or start a new run with a lower --max_seq_length or a "
-            "smaller model"
-        )
-    if isinstance(error, OSError):
-        return describe_os_error(error)
-    if "DataLoader worker" in str(error):
-        return (
-            f"a loader worker of {who} died ({first_line(error).strip()}); if memory ran short, lower "
-            f"--num_workers; {_AGAIN}"
-        )
-    if "NCCL error" in str(error):  # which tells of a bad set-up too, and only in its last lines
-        return f"{who}: {' '.join(str(error).split())[-600:]}; set NCCL_DEBUG=WARN to learn more"
-    if _is_lost_contact(error):
-        return (
-            f"{who} lost contact with the others, or waited longer than --rank_timeout for them "
-            f"({_SOURCE_LINE.sub('', first_line(error))[:120]}); {_AGAIN}"
-        )
-    return f"{who} failed unexpectedly:\n{''.join(traceback.format_exception(error))}"

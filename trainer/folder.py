@@ -18,7 +18,7 @@ from data_tools.storage import locked, write_json
 from trainer.checkpoint import checkpoint_folders, clear_leftovers
 from trainer.config import Config
 from trainer.distributed import Ranks
-from trainer.logs import log_to_console, log_to_file
+from trainer.logs import log_to_file
 from trainer.metrics import METRICS, rewind_metrics
 from trainer.resume import Past, read_run_record
 
@@ -31,7 +31,6 @@ _VISIBLE_WITHIN = 65  # seconds; NFS may remember a folder's old listing for a m
 def claim_folder(config: Config, ranks: Ranks) -> Iterator[None]:
     """A command that only looks claims nothing, so it can be run beside the training."""
     folder = config.output_dir
-    log_to_console(ranks.is_main)
     with ExitStack() as stack:
         if not config.only_looks:
             if folder.exists() and not folder.is_dir():

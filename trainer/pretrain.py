@@ -30,6 +30,7 @@ log = logging.getLogger("shardloop")
 
 def pretrain(config: Config, ranks: Ranks) -> None:
     started = time.monotonic()
+    log_to_console(ranks.is_main)
     with claim_folder(config, ranks):
         tokenizer = load_masking_tokenizer(config.tokenizer_dir)
         data = open_data(config, tokenizer)

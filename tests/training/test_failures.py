@@ -12,8 +12,6 @@ from support import (
     ROOT,
     Process,
     assert_same_run,
-    children,
-    is_alive,
     saved_steps,
     start,
     start_cases,
@@ -21,7 +19,8 @@ from support import (
     wait_until,
 )
 
-from trainer import failure
+from benchmarks.harness import children, is_alive
+from trainer.causes import explain
 from trainer.checkpoint import checkpoint_folders, read_checkpoint
 
 
@@ -60,7 +59,7 @@ def test_an_nccl_error_keeps_its_last_lines():
     error = torch.distributed.DistBackendError(
         "NCCL error in: x.cpp:1\nncclInvalidUsage\nLast error:\nDuplicate GPU"
     )
-    assert "Last error: Duplicate GPU" in failure._explain(error, "rank 0")
+    assert "Last error: Duplicate GPU" in explain(error, "rank 0")
 
 
 def kill_worker(job, shards):
@@ -144,7 +143,7 @@ def test_wherever_the_disk_fills_the_old_checkpoint_survives_and_the_run_goes_on
         fill(small_disk, room)
         try:
             messages.append(refused(**settings))
-        except OSError as error:  # failure.py words these
+        except OSError as error:  # causes.py words these
             assert error.filename
             messages.append(error.strerror)
         assert "No space left on device" in messages[-1]

@@ -11,14 +11,14 @@ from support import (
     ROOT,
     Process,
     assert_same_run,
-    children,
     column,
-    is_alive,
     saved_steps,
     start,
     to_argv,
     wait_until,
 )
+
+from benchmarks.harness import children, is_alive
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ from support import (
     ROOT,
     Process,
     assert_same_run,
-    is_alive,
     metrics,
     saved_steps,
     start,
@@ -17,6 +16,8 @@ from support import (
     to_argv,
     wait_until,
 )
+
+from benchmarks.harness import is_alive
 
 SIGNALS = ["SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP"]
 ENDLESS = {"max_steps": 10**6, "num_workers": 1}

@@ -16,7 +16,7 @@ LAYERS = [
     ["optim"],
     ["model"],
     ["data"],
-    ["stopping", "liveness"],
+    ["stopping", "liveness", "causes"],
     ["run"],
     ["config", "distributed"],
 ]

@@ -14,7 +14,7 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig
 
 from data_tools.errors import ShardloopError, first_line
 from data_tools.storage import json_checksum, read_json
-from data_tools.tokenizer import ensure_frame, load_tokenizer
+from data_tools.tokenizer import ensure_frame, load_tokenizer, vocabulary_size
 from trainer.config import Config
 from trainer.data.randomness import seed_for
 from trainer.model.pretrained import load_pretrained
@@ -48,7 +48,7 @@ def load_masking_tokenizer(source: str) -> Any:
 
 def load_model(config: Config, tokenizer: Any) -> StartingModel:
     torch.manual_seed(seed_for(("weights", config.seed)))  # on the CPU, so that no GPU changes the draw
-    vocab_size = max(tokenizer.get_vocab().values()) + 1
+    vocab_size = vocabulary_size(tokenizer)
     if config.model_name_or_path:
         start = _pretrained_model(config, vocab_size)
     else:
@@ -109,12 +109,12 @@ def _new_model(config: Config, tokenizer: Any, vocab_size: int) -> StartingModel
     except Exception as error:  # transformers checks few values, so a bad one fails in any way
         where, cause = config.model_config or "the default model", _cause(error)
         raise ShardloopError(f"{where}: no model can be built from it ({cause}); mend that value") from error
-    if unknown := _ignored_keys(settings | from_tokenizer):
+    if unknown := _ignored_keys(settings | from_tokenizer, defaults):
         log.warning("%s: %s does not use %s", config.model_config, defaults.model_type, ", ".join(unknown))
     return StartingModel(model, json_checksum(settings))
 
 
-def _ignored_keys(settings: dict[str, Any]) -> list[str]:
+def _ignored_keys(settings: dict[str, Any], defaults: Any) -> list[str]:
     """transformers keeps any key that it does not know, so a misspelt one would pass unnoticed."""
     whole = vars(AutoConfig.for_model(**settings))
 
@@ -122,7 +122,7 @@ def _ignored_keys(settings: dict[str, Any]) -> list[str]:
         without = AutoConfig.for_model(**{name: value for name, value in settings.items() if name != key})
         return vars(without) | {key: whole[key]} == whole
 
-    extra = settings.keys() & whole.keys() - vars(AutoConfig.for_model(settings["model_type"])).keys()
+    extra = settings.keys() & whole.keys() - vars(defaults).keys()
     return sorted(filter(changes_nothing_else, extra))
 
 
