@@ -1,5 +1,7 @@
 """How a record becomes labelled sequences."""
 
+from dataclasses import astuple
+
 import numpy as np
 import pytest
 from support import masked_records, numbered_index, write_shard
@@ -71,7 +73,7 @@ def test_ready_made_masks_are_used_as_they_are_without_their_padding(index, tmp_
     padded = {name: [*values, 0, 0] for name, values in record.items()} | {"attention_mask": [1] * 9 + [0, 0]}
     own = open_index(write_shard(tmp_path / "own.jsonl", [padded]), tmp_path / "cache")
     sequence = MaskedReader(own, index.tokenizer, 512, 0.9, seed=0).read(0, 0, epoch=5)
-    assert [array.tolist() for array in vars(sequence).values()] == list(record.values())
+    assert [array.tolist() for array in astuple(sequence)[:3]] == list(record.values())
 
 
 def test_a_huge_record_is_parsed_once_and_not_for_each_of_its_sequences(tmp_path, monkeypatch):

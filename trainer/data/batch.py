@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,8 @@ def pack(sequences: list[Sequence], dropout_seed: int = 0) -> Batch:
         return torch.from_numpy(np.concatenate(parts, dtype=np.int64))
 
     # Neighbours of equal length share one call of the attention kernel.
-    sequences = sorted(sequences, key=lambda sequence: len(sequence.input_ids))
+    parts = (part for sequence in sequences for part in _cut_apart(sequence))
+    sequences = sorted(parts, key=lambda sequence: len(sequence.input_ids))
     lengths = tuple(len(sequence.input_ids) for sequence in sequences)
     labels = joined([sequence.labels for sequence in sequences])
     return Batch(
@@ -65,6 +67,11 @@ def pack(sequences: list[Sequence], dropout_seed: int = 0) -> Batch:
         token_count=sum(lengths),
         dropout_seed=dropout_seed,
     )
+
+
+def _cut_apart(sequence: Sequence) -> list[Sequence]:
+    ids, types, labels = sequence.input_ids, sequence.token_type_ids, sequence.labels
+    return [Sequence(ids[a:b], types[a:b], labels[a:b]) for a, b in pairwise((0, *sequence.cuts, len(ids)))]
 
 
 def filler(sequence: Sequence, length: int = 8) -> Batch:

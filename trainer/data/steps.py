@@ -10,7 +10,7 @@ import numpy as np
 from trainer.data.batch import Batch, filler, pack
 from trainer.data.order import Order
 from trainer.data.randomness import seed_for
-from trainer.data.reader import MaskedReader, Sequence
+from trainer.data.reader import Reader, Sequence
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Steps:
     """Steps and epochs count from 1."""
 
     order: Order
-    reader: MaskedReader
+    reader: Reader
     global_batch_size: int
     batch_size: int
     rank: int
@@ -29,14 +29,14 @@ class Steps:
         return -(-self.order.size // self.global_batch_size)
 
     def locate(self, step: int) -> tuple[int, np.ndarray]:
-        """The epoch of a step, and its (record, piece) rows. An epoch's last step may be short."""
+        """The epoch of a step, and the rows that name its sequences. An epoch's last step may be short."""
         epochs_done, steps_done = divmod(step - 1, self.per_epoch)
         start = steps_done * self.global_batch_size
         stop = min(start + self.global_batch_size, self.order.size)
         return epochs_done + 1, self.order.sequences(epochs_done + 1, start, stop)
 
     def read(self, epoch: int, rows: np.ndarray) -> list[Sequence]:
-        return [self.reader.read(record, piece, epoch) for record, piece in rows.tolist()]
+        return [self.reader.read(number, piece, epoch) for number, piece in rows.tolist()]
 
     def micro_batches(self, step: int) -> list[Batch]:
         """This rank's share. All ranks get equally many, since each backward pass may be a collective."""
