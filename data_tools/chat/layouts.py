@@ -1,0 +1,146 @@
+"""The named layouts, as a table, and how one of them turns messages into tokens.
+
+A layout is a list of pieces for each role. Pieces are tokenised apart, as the Firefly project does it.
+"""
+
+import json
+from dataclasses import dataclass
+
+from data_tools.chat.conversation import Conversation, Message, fold_system, is_learnt
+from data_tools.chat.tokens import Labelled, Tokens
+from data_tools.records import IGNORE
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Three format strings, tokenised as one text. They may use bos, eos, text, round and name."""
+
+    before: str = ""
+    labelled: str = ""
+    after: str = ""
+
+    @property
+    def whole(self) -> str:
+        return self.before + self.labelled + self.after
+
+
+@dataclass(frozen=True)
+class Layout:
+    roles: dict[str, list[Piece]]  # without "system" the prompt is folded; without "tool", tools are refused
+    start: tuple[Piece, ...] = ()
+    strip: bool = False
+    default_system: str = ""
+    terminator: str = "{eos}"
+
+
+_BOS, _EOS, _TEXT = Piece("{bos}"), Piece("{eos}"), Piece("{text}")
+_REPLY = [Piece(labelled="{text}"), Piece(labelled="{eos}")]
+_MISTRAL = Layout(
+    {"user": [Piece("[INST]"), _TEXT, Piece("[/INST]")], "assistant": _REPLY}, start=(_BOS,), strip=True
+)
+LAYOUTS = {
+    "firefly": Layout({"user": [_TEXT, _EOS], "assistant": _REPLY}, start=(_BOS,)),
+    "default": Layout(
+        {
+            "system": [Piece("System: {text}\n\n")],
+            "user": [Piece("User: {text}\nAssistant: ")],
+            "assistant": [Piece(labelled="{text} {eos}")],
+        },
+        strip=True,
+    ),
+    "chatglm2": Layout({"user": [Piece("[Round {round}]\n\n问：{text}\n\n答：")], "assistant": _REPLY}),
+    "mistral": _MISTRAL,
+    "mixtral": _MISTRAL,
+    "zephyr": Layout(
+        {
+            "system": [Piece("<|system|>\n{text}"), _EOS],
+            "user": [Piece("<|user|>\n{text}"), _EOS],
+            "assistant": [Piece("<|assistant|>\n", "{text}"), Piece(labelled="{eos}")],
+        },
+        strip=True,
+    ),
+    "qwen": Layout(
+        {
+            "system": [Piece("<|im_start|>system\n{text}<|im_end|>\n")],
+            "user": [Piece("<|im_start|>user\n{text}<|im_end|>\n")],
+            "assistant": [Piece("<|im_start|>assistant\n", "{text}<|im_end|>", "\n")],
+        },
+        strip=True,
+        default_system="You are a helpful assistant.",
+        terminator="<|im_end|>",
+    ),
+    "chatglm3": Layout(
+        {
+            "system": [Piece("<|system|>"), Piece("\n"), _TEXT],
+            "user": [Piece("<|user|>"), Piece("\n"), _TEXT],
+            # The line after the role token is empty, or names the tool that is called.
+            "assistant": [Piece("<|assistant|>"), Piece(labelled="{name}\n"), *_REPLY],
+            "tool": [Piece("<|observation|>"), Piece("\n"), _TEXT],
+        },
+        start=(Piece("[gMASK]"), Piece("sop")),
+    ),
+}
+NAMED_LAYOUTS = tuple(LAYOUTS)
+
+# How ChatGLM3, the one layout with tools, introduces them and writes a call.
+TOOLS_OPENING = "Answer the following questions as best as you can. You have access to the following tools:\n"
+CALL_OPENING, CALL_CLOSING = "```python\ntool_call(", ")\n```"
+
+
+def encode_with_layout(layout: Layout, tokens: Tokens, conversation: Conversation) -> Labelled:
+    result = Labelled([], [])
+    values = {"bos": tokens.bos, "eos": tokens.eos, "round": 0}
+    for piece in layout.start:
+        _append(result, tokens, piece, values, learnt=False)
+    rounds = 0
+    for message in _arrange(layout, conversation):
+        rounds += message["role"] == "user"
+        for name, text in _texts(message):
+            values |= {"round": rounds, "name": name, "text": text.strip() if layout.strip else text}
+            for piece in layout.roles[message["role"]]:
+                _append(result, tokens, piece, values, learnt=is_learnt(message))
+    return result
+
+
+def _append(result: Labelled, tokens: Tokens, piece: Piece, values: dict[str, object], learnt: bool) -> None:
+    before, labelled, after = (
+        part.format_map(values) for part in (piece.before, piece.labelled, piece.after)
+    )
+    text = before + labelled + after
+    if text in tokens.added:  # by its id: tokenised alone, some tokenizers would put a space before it
+        ids = [tokens.added[text]]
+        labels = ids if learnt and labelled else [IGNORE]
+    else:
+        encoded = tokens.label(text, [(len(before), len(before + labelled))] if learnt and labelled else [])
+        ids, labels = encoded.input_ids, encoded.labels
+    result.input_ids.extend(ids)
+    result.labels.extend(labels)
+
+
+def _arrange(layout: Layout, conversation: Conversation) -> list[Message]:
+    """The messages as the layout has them. A ValueError says what it cannot express."""
+    messages = conversation.messages if "system" in layout.roles else fold_system(conversation.messages)
+    if layout.default_system and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": layout.default_system}, *messages]
+    advice = "pass a --chat_format that can, such as a .jinja file, or remove such records"
+    if "tool" not in layout.roles and (conversation.tools or any("tool_calls" in m for m in messages)):
+        raise ValueError(f"this layout cannot express tools or tool calls; {advice}")
+    for message in messages:
+        if message["role"] not in layout.roles:
+            raise ValueError(f"this layout cannot express a {message['role']} message here; {advice}")
+        if "reasoning_content" in message:
+            raise ValueError(f"this layout cannot express a reply's reasoning; {advice}")
+    if conversation.tools:
+        tools = json.dumps(conversation.tools, indent=4, ensure_ascii=False)
+        messages = [{"role": "system", "content": TOOLS_OPENING + tools}, *messages]
+    return messages
+
+
+def _texts(message: Message) -> list[tuple[str, str]]:
+    """(tool name, text) for the message's content, and for each call, which is a reply of its own."""
+    calls = [call["function"] for call in message.get("tool_calls", [])]
+    texts = [("", message["content"])] if message["content"] or not calls else []
+    for call in calls:
+        arguments = ", ".join(f"{key}={value!r}" for key, value in call["arguments"].items())
+        texts.append((call["name"], CALL_OPENING + arguments + CALL_CLOSING))
+    return texts

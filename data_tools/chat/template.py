@@ -1,0 +1,120 @@
+"""Encodes a conversation with a Jinja chat template: `apply_chat_template`'s ids, with replies labelled.
+
+anchors.py says where each text went; probe.py, what the template writes before and after a reply.
+"""
+
+import json
+import re
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from data_tools.chat import probe
+from data_tools.chat.anchors import ADVICE, Place, locate
+from data_tools.chat.conversation import FOLD_SYSTEM_JINJA, Conversation, Message, is_learnt, jinja_string
+from data_tools.chat.tokens import Labelled, Tokens, any_of
+from data_tools.errors import first_line
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast as Tokenizer
+
+
+class Template:
+    """`source` is the given template, after a preamble for whatever it or the tokenizer lacks."""
+
+    def __init__(self, tokenizer: "Tokenizer", tokens: Tokens, source: str) -> None:
+        self._tokenizer, self._tokens, self.source = tokenizer, tokens, source
+        for name, stand_in in (("bos_token", tokens.bos), ("eos_token", tokens.eos)):
+            if name in source and not getattr(tokenizer, name):
+                self.source = f"{{% set {name} = {jinja_string(stand_in)} %}}\n{self.source}"
+        self.folds_system = not probe.has_system_role(self._render)
+        if self.folds_system:
+            self.source = FOLD_SYSTEM_JINJA + self.source
+        self.terminators = probe.terminators(self._render, tokens)
+        self._terminator = any_of(self.terminators)
+        self._takes_bare_tools = probe.takes_bare_tools(self._render)
+        roles = ("system", "user", "assistant", "tool")
+        self._openings = {role: probe.openings(self._render, role) for role in roles}
+
+    def encode(self, conversation: Conversation) -> Labelled:
+        messages, tools = conversation.messages, conversation.tools
+        if not self._takes_bare_tools:
+            tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+            conversation = Conversation(messages, tools)
+        text = self._render(conversation)
+        places = locate(conversation, text, self._render)
+        last_prompt = max((n for n, message in enumerate(messages) if message["role"] == "user"), default=0)
+
+        spans, counts = [], Counter[str]()
+        for number, (message, place) in enumerate(zip(messages, places, strict=True)):
+            if message["role"] != "assistant":
+                continue
+            if _is_plain(message):
+                start = self._start_of_text(text, message, place)
+            elif number:
+                start = self._start_after(text, messages[number - 1]["role"], places[number - 1], place)
+            else:
+                raise ValueError("the conversation opens with reasoning or a tool call; put a prompt first")
+            end = self._end(text, message, place)
+            _check_arguments(message, text[start:end])
+            if not all(thought in text[start:end] for thought in _thoughts(message)):
+                # Reasoning models are meant not to see their thoughts of earlier turns.
+                if number > last_prompt:
+                    raise ValueError(f"the chat template leaves out a reply's reasoning; {ADVICE}")
+                counts["reasoning_left_out"] += 1
+            if is_learnt(message):
+                spans.append((start, end))
+        encoded = self._tokens.label(text, sorted(spans))
+        return Labelled(encoded.input_ids, encoded.labels, counts)
+
+    def _render(self, conversation: Conversation, add_generation_prompt: bool = False) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                conversation.messages,
+                tools=conversation.tools or None,
+                chat_template=self.source,
+                add_generation_prompt=add_generation_prompt,
+                tokenize=False,
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise ValueError(f"the chat template fails on it ({first_line(error)}); {ADVICE}") from error
+
+    def _start_of_text(self, text: str, reply: Message, place: Place) -> int:
+        """At its anchor; or before its leading white space, if the template has kept that."""
+        space = reply["content"].removesuffix(reply["content"].lstrip())
+        for opening in self._openings["user"] if space else ():
+            last_word = opening[max(len(opening.rstrip()) - 1, 0) :]
+            if text.endswith(last_word + space, 0, place.start):
+                return place.start - len(space)
+        return place.start
+
+    def _start_after(self, text: str, previous_role: str, previous: Place, place: Place) -> int:
+        """For a reply whose start the template writes (<tool_call>, <think>): after the role's header."""
+        for opening in self._openings[previous_role]:
+            pattern = re.compile(r"\s*".join(map(re.escape, opening.split())) + r"\s*")
+            if match := pattern.search(text, previous.end, place.start):
+                return match.end()
+        raise ValueError(f"cannot tell where the chat template begins a tool call or reasoning; {ADVICE}")
+
+    def _end(self, text: str, reply: Message, place: Place) -> int:
+        ends = [match.end() for match in self._terminator.finditer(text, place.end, place.limit)]
+        if "tool_calls" not in reply:
+            return ends[0] if ends else place.end
+        if not ends:
+            raise ValueError(f"the chat template writes nothing that ends a tool call; {ADVICE}")
+        return ends[-1]  # the arguments come after the anchor, and may quote a terminator
+
+
+def _is_plain(reply: Message) -> bool:
+    return reply.keys().isdisjoint(("tool_calls", "reasoning_content")) and "</think>" not in reply["content"]
+
+
+def _thoughts(reply: Message) -> list[str]:
+    inline = re.split("</?think>", reply["content"].rpartition("</think>")[0])
+    return [thought.strip() for thought in (reply.get("reasoning_content", ""), *inline)]
+
+
+def _check_arguments(reply: Message, written: str) -> None:
+    for call in reply.get("tool_calls", []):
+        for key in call["function"]["arguments"]:
+            if key not in written and json.dumps(key, ensure_ascii=False) not in written:
+                raise ValueError(f"the chat template leaves out a tool call's arguments; {ADVICE}")
