@@ -46,8 +46,8 @@ def read_conversation(record: Mapping[str, Any]) -> Conversation:
     if "chosen" in fields and "rejected" in fields and len(keys) == 1 and fields[keys[0]] != fields["chosen"]:
         raise ValueError('a preference pair ("chosen", "rejected"); make the chosen answer the last message')
     try:
-        messages = _with_system(fields, _FORMS[keys](fields, *keys))
-        conversation = Conversation(messages, read_tools(fields.get("tools")))
+        messages = _with_system(fields, _history(fields) + _FORMS[keys](fields, *keys))
+        conversation = Conversation(messages, _tools(fields, keys[0]))
         conversation.as_json().encode()
     except UnicodeEncodeError as error:
         half = ascii(error.object[error.start]).strip("'")
@@ -83,6 +83,24 @@ def _with_system(fields: dict[str, Any], messages: list[Message]) -> list[Messag
     return [message for message in messages if message["role"] != "system" or message["content"].strip()]
 
 
+def _tools(fields: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    """The record's own, or else those that ChatGLM3 keeps in the system message."""
+    items = fields[key] if isinstance(fields[key], list) else []
+    listed = [fields.get("tools"), fields.get("functions")]
+    listed += [item.get("tools") for item in items if isinstance(item, Mapping)]
+    return next(filter(None, map(read_tools, listed)), [])
+
+
+def _history(fields: dict[str, Any]) -> list[Message]:
+    messages = []
+    for number, pair in enumerate(as_list(fields.get("history") or [], "history", "a list of pairs")):
+        where = f"history[{number}]"
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise wrong(pair, where, "a pair: [prompt, reply]")
+        messages += _turn(pair[0], pair[1], f"{where}[0]", f"{where}[1]")
+    return messages
+
+
 def _message_list(fields: dict[str, Any], key: str) -> list[Message]:
     """`messages`, ShareGPT, ChatGLM3 and Firefly. Each item is known by its own keys: files mix them up."""
     items = as_list(fields.get(key), key, "a list of messages")
@@ -97,7 +115,8 @@ def _read_item(value: Any, where: str, from_table: bool) -> list[Message]:
     item = as_object(value, where)
     _refuse_media(item, f"{where}.")
     if item.keys().isdisjoint(("role", "from")) and not item.keys().isdisjoint(("human", "assistant")):
-        return _turn(item.get("human"), item.get("assistant"), f"{where}.human", f"{where}.assistant")
+        turn = _turn(item.get("human"), item.get("assistant"), f"{where}.human", f"{where}.assistant")
+        return _with_system(item, turn)
     role_key, text_key = ("from", "value") if "from" in item else ("role", "content")
     speaker, text, text_at = item.get(role_key), item.get(text_key), f"{where}.{text_key}"
     if not isinstance(speaker, str) or speaker not in _ROLES:
@@ -111,7 +130,7 @@ def _read_item(value: Any, where: str, from_table: bool) -> list[Message]:
         calls = read_calls(item, where, from_table=from_table)
         result = read_result(item.get("observation"), f"{where}.observation")
         return [_reply(item, text, calls, where, text_at), {"role": "tool", "content": result}]
-    calls_key = "function_call" if "function_call" in item else "tool_calls"
+    calls_key = "tool_calls" if item.get("tool_calls") else "function_call"
     calls = read_calls(item.get(calls_key) or [], f"{where}.{calls_key}", from_table=from_table)
     if role == "assistant":
         return [_reply(item, text, calls, where, text_at)]
@@ -146,18 +165,12 @@ def _turn(prompt: Any, reply: Any, prompt_at: str, reply_at: str) -> list[Messag
 
 def _instruction(fields: dict[str, Any], prompt_key: str, reply_key: str) -> list[Message]:
     """Alpaca and Dolly."""
-    messages = []
-    for number, pair in enumerate(as_list(fields.get("history") or [], "history", "a list of pairs")):
-        where = f"history[{number}]"
-        if not isinstance(pair, list) or len(pair) != 2:
-            raise wrong(pair, where, "a pair: [prompt, reply]")
-        messages += _turn(pair[0], pair[1], f"{where}[0]", f"{where}[1]")
     parts = [as_text(fields.get(prompt_key), prompt_key)]
     parts += [as_text(fields[key], key) for key in ("input", "context") if key in fields]
     prompt = "\n\n".join(part for part in parts if part.strip())
     if fields.get("response", fields.get(reply_key)) != fields.get(reply_key):
         raise ValueError('"output" and "response" hold different replies; keep one of them')
-    return messages + _turn(prompt, fields.get(reply_key), prompt_key, reply_key)
+    return _turn(prompt, fields.get(reply_key), prompt_key, reply_key)
 
 
 def _pair(fields: dict[str, Any], *keys: str) -> list[Message]:

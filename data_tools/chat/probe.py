@@ -70,10 +70,27 @@ def openings(render: Render, previous_role: str) -> list[str]:
     for rest in ([_REPLY], [_REPLY, _USER, _REPLY]):
         with suppress(ValueError):
             found.append(_after(render, context + rest, len(context) - 1))
+    return sorted(set(found), key=lambda opening: (-len(opening), opening))
+
+
+def headers(render: Render, previous_role: str) -> list[re.Pattern[str]]:
+    """Patterns for all that precedes a call or reasoning: a plain reply's opening, or the prompted part."""
+    context, found = _ENDING_WITH[previous_role], openings(render, previous_role)
     with suppress(ValueError):
         prompt = _after(lambda conversation: render(conversation, True), context, len(context) - 1)
         found += [commonprefix([prompt, opening]) for opening in found[:1]]
-    return sorted(set(found), key=lambda opening: (-len(opening), opening))
+    return [re.compile(r"\s*".join(map(re.escape, header.split())) + r"\s*") for header in found]
+
+
+def missing_generation_prompt(render: Render) -> str:
+    """What opens a reply, if the template takes no notice of `add_generation_prompt`."""
+    question = Conversation([_USER])
+    with suppress(ValueError):  # a template that insists on a reply
+        if render(question, True) == render(question):
+            written, opening = _after(render, [_USER], 0), _after(render, [_USER, _REPLY], 0)
+            if opening.startswith(written):
+                return opening.removeprefix(written).removesuffix(" ")  # that space is the first word's
+    return ""
 
 
 def _after(render: Render, messages: list[Message], number: int) -> str:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Template:
-    """`source` is the given template, after a preamble for whatever it or the tokenizer lacks."""
+    """`source` is the given template, with additions for whatever it or the tokenizer lacks."""
 
     def __init__(self, tokenizer: "Tokenizer", tokens: Tokens, source: str) -> None:
         self._tokenizer, self._tokens, self.source = tokenizer, tokens, source
@@ -29,11 +29,15 @@ class Template:
         self.folds_system = not probe.has_system_role(self._render)
         if self.folds_system:
             self.source = FOLD_SYSTEM_JINJA + self.source
+        if prompt := probe.missing_generation_prompt(self._render):
+            ending = "{%+ if add_generation_prompt %}{{ " + jinja_string(prompt) + " }}{% endif %}"
+            self.source = self.source.removesuffix("\n") + ending  # as Jinja drops a last newline
         self.terminators = probe.terminators(self._render, tokens)
         self._terminator = any_of(self.terminators)
         self._takes_bare_tools = probe.takes_bare_tools(self._render)
         roles = ("system", "user", "assistant", "tool")
-        self._openings = {role: probe.openings(self._render, role) for role in roles}
+        self._headers = {role: probe.headers(self._render, role) for role in roles}
+        self._openings = probe.openings(self._render, "user")
 
     def encode(self, conversation: Conversation) -> Labelled:
         messages, tools = conversation.messages, conversation.tools
@@ -81,17 +85,16 @@ class Template:
     def _start_of_text(self, text: str, reply: Message, place: Place) -> int:
         """At its anchor; or before its leading white space, if the template has kept that."""
         space = reply["content"].removesuffix(reply["content"].lstrip())
-        for opening in self._openings["user"] if space else ():
-            last_word = opening[max(len(opening.rstrip()) - 1, 0) :]
-            if text.endswith(last_word + space, 0, place.start):
+        for opening in self._openings if space else ():
+            edge = opening[max(len(opening.rstrip()) - 1, 0) :]  # from its last visible character
+            if text.endswith(edge + space, 0, place.start):
                 return place.start - len(space)
         return place.start
 
     def _start_after(self, text: str, previous_role: str, previous: Place, place: Place) -> int:
         """For a reply whose start the template writes (<tool_call>, <think>): after the role's header."""
-        for opening in self._openings[previous_role]:
-            pattern = re.compile(r"\s*".join(map(re.escape, opening.split())) + r"\s*")
-            if match := pattern.search(text, previous.end, place.start):
+        for header in self._headers[previous_role]:
+            if match := header.search(text, previous.end, place.start):
                 return match.end()
         raise ValueError(f"cannot tell where the chat template begins a tool call or reasoning; {ADVICE}")
 
