@@ -5,28 +5,30 @@ import json
 import logging
 import os
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 from data_tools import report
 from data_tools.arguments import Parser, below_one, natural, positive_int
-from data_tools.build import DEFAULT_SHARD_SIZE, build
+from data_tools.build import DEFAULT_SHARD_SIZE, BuildOptions, build
 from data_tools.errors import ShardloopError, exit_status
-from data_tools.index import Index, load_index
+from data_tools.index import load_index
 from data_tools.inputs import find_corpus_files
-from data_tools.readers import Corpus, ReadOptions
+from data_tools.readers import Corpus
 from data_tools.scan import find_shards, index_shards, verify
+from data_tools.tokenizer import load_tokenizer
 from data_tools.vocabulary import train_tokenizer
 
 log = logging.getLogger("shardloop")
 
 
+def _options(args: argparse.Namespace) -> BuildOptions:
+    names = {field.name for field in fields(BuildOptions)}
+    return BuildOptions(**{name: value for name, value in vars(args).items() if name in names})
+
+
 def _corpus(args: argparse.Namespace) -> Corpus:
-    files = find_corpus_files(args.inputs, args.output_dir)
-    return Corpus(files, ReadOptions(args.documents, args.text_field, args.encoding))
-
-
-def _counts(index: Index) -> str:
-    return f"{index.path}: records {index.records:,}, tokens {index.tokens:,}, shards {len(index.shards):,}"
+    return Corpus(find_corpus_files(args.inputs, args.output_dir), _options(args))
 
 
 def _tokenizer(args: argparse.Namespace) -> None:
@@ -35,30 +37,19 @@ def _tokenizer(args: argparse.Namespace) -> None:
 
 
 def _build(args: argparse.Namespace) -> None:
-    built = build(
-        _corpus(args),
-        args.tokenizer_dir,
-        args.output_dir,
-        args.valid_fraction,
-        args.max_records,
-        args.shard_size,
-    )
-    indexes = [built.train, built.valid] if built.valid else [built.train]
-    print(*map(_counts, indexes), sep="\n")
-    unknown = built.tally.unknown_tokens / sum(index.tokens for index in indexes)
-    print(f"unknown tokens: {unknown:.2%}; empty documents left out: {built.tally.empty_documents:,}")
-    if unknown > 0.05:
-        log.warning("so many unknown tokens suggest a tokenizer that was made for other text")
+    corpus, tokenizer = _corpus(args), load_tokenizer(args.tokenizer_dir, args.trust_remote_code)
+    built = build(corpus, tokenizer, args.tokenizer_dir, args.output_dir, _options(args), args.shard_size)
+    print(*built.summary(), sep="\n")
 
 
 def _index(args: argparse.Namespace) -> None:
-    print(_counts(index_shards(find_shards(args.inputs), args.output)))
+    print(index_shards(find_shards(args.inputs), args.output).summary())
 
 
 def _inspect(args: argparse.Namespace) -> None:
     index = load_index(args.index)
     summary = report.summarise(index)
-    samples = report.samples(index, args.show, args.tokenizer_dir)
+    samples = report.samples(index, args.show, args.tokenizer_dir, args.trust_remote_code)
     if args.json:
         print(json.dumps(summary | {"samples": samples}))
         return
@@ -73,7 +64,7 @@ def _verify(args: argparse.Namespace) -> None:
         raise ShardloopError(
             "\n  ".join([f"{len(problems)} of {len(index.shards)} shards are bad:", *problems])
         )
-    print(f"{_counts(index)}; all as indexed")
+    print(f"{index.summary()}; all as indexed")
 
 
 def _encoding(name: str) -> str:
@@ -114,6 +105,14 @@ def make_parser() -> Parser:
         )
         add("--text_field", default="text", help="the field of JSONL that holds the text (default: text)")
         add("--encoding", type=_encoding, default="utf-8", help="of files without a byte-order mark")
+        add(
+            "--on_bad",
+            choices=["error", "skip"],
+            default="error",
+            help="what a bad row does (default: error)",
+        )
+    for sub in (builder, inspector):
+        sub.add_argument("--trust_remote_code", action="store_true", help="run a tokenizer's own code")
 
     add = tokenizer.add_argument
     add("--kind", choices=["wordpiece", "bpe", "char"], default="wordpiece", help="default: wordpiece")
@@ -124,6 +123,9 @@ def make_parser() -> Parser:
     add("--tokenizer_dir", required=True, help="a Hugging Face folder or name, tokenizer.json or vocab.txt")
     add("--valid_fraction", type=below_one, default=0.0, help="hold out this share of records, in valid/")
     add("--max_records", type=positive_int, help="stop after this many, validation included")
+    add("--min_tokens", type=natural, default=0, help="join short documents until they have this many")
+    add("--chat_format", default="auto", help="a layout's name or a .jinja file (default: the tokenizer's)")
+    add("--max_seq_length", type=positive_int, default=2048, help="split longer chats (default: 2048)")
     add("--shard_size", type=positive_int, default=DEFAULT_SHARD_SIZE, help="in bytes (default: 256 MiB)")
 
     indexer.add_argument("--output", type=Path, required=True, metavar="FILE", help="the index to write")

@@ -1,4 +1,4 @@
-"""Turns whatever `--shards_index` names into an index, making one in the cache where there is none."""
+"""Turns whatever the trainer is given, shards or raw files, into an index, by way of the cache."""
 
 import glob
 import json
@@ -6,17 +6,23 @@ import logging
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from itertools import product
 from pathlib import Path
 
+from data_tools.build import BuildOptions, Built, build
+from data_tools.encoders import make_encoder
 from data_tools.errors import ShardloopError
 from data_tools.index import Index, is_index, load_index
-from data_tools.inputs import expand_home
+from data_tools.inputs import expand_home, find_corpus_files
 from data_tools.lines import read_lines
+from data_tools.readers import Corpus
 from data_tools.scan import find_shards, index_shards, seems_jsonl
-from data_tools.storage import json_checksum, locked, read_json
+from data_tools.storage import file_checksum, json_checksum, locked, read_json, stamp, write_json
+from data_tools.tokenizer import identity, load_tokenizer
 
 log = logging.getLogger("shardloop")
 
@@ -36,6 +42,60 @@ def open_index(source: str | Path, cache_dir: Path) -> Index:
     for shard in index.shards:
         shard.check_files()
     return index
+
+
+def build_cached(
+    inputs: Sequence[str],
+    tokenizer_dir: str,
+    options: BuildOptions,
+    cache_dir: Path,
+    trust_remote_code: bool = False,
+    leave_out: Sequence[Path] = (),
+) -> Index:
+    """Raw files as built shards. Every rank calls this: the first builds, and the others wait for it."""
+    corpus = Corpus(find_corpus_files(inputs, cache_dir, leave_out), options)
+    tokenizer = load_tokenizer(tokenizer_dir, trust_remote_code)
+    _, chat = make_encoder(corpus.kind, tokenizer, options)
+    # The layout stands for --chat_format, which may be the name of a file; text depends on neither flag.
+    settings = asdict(options) | {
+        "chat_format": chat and chat.template,
+        "max_seq_length": chat and chat.max_length,
+    }
+    if chat and not options.chat_format.endswith(".jinja"):
+        settings["layout"] = options.chat_format
+    with locked(cache_dir / ".build-lock"):
+        contents = list(zip(_checksums(corpus.files, cache_dir), corpus.forms.values(), strict=True))
+        folder = (
+            cache_dir / f"built-{json_checksum([contents, corpus.kind, identity(tokenizer), settings])[:16]}"
+        )
+        if not (built := _built_before(folder)):
+            for side in (folder, folder / "valid"):
+                (side / "index.json").unlink(missing_ok=True)
+            built = build(corpus, tokenizer, tokenizer_dir, folder, options)
+            write_json(folder / "counts.json", built.counts)
+    for line in built.summary():
+        log.info("%s", line)
+    return built.train
+
+
+def _built_before(folder: Path) -> Built | None:
+    with suppress(ShardloopError):  # a cache that was partly deleted is made again
+        train = load_index(folder)
+        valid = load_index(folder / "valid") if train.has_valid_split else None
+        for shard in train.shards + (valid.shards if valid else ()):
+            shard.check_files()
+        return Built(train, valid, Counter(read_json(folder / "counts.json")))
+    return None
+
+
+def _checksums(files: list[Path], cache_dir: Path) -> list[str]:
+    """Of their content. Remembered until a file is written to, or every rank would read them all."""
+    memo = cache_dir / f"checksums-{json_checksum(list(map(stamp, files)))[:16]}.json"
+    with suppress(ShardloopError):
+        return read_json(memo)
+    checksums = list(map(file_checksum, files))
+    write_json(memo, checksums)
+    return checksums
 
 
 def _read_list(path: Path) -> list[Path] | None:
@@ -89,16 +149,13 @@ def _spellings(entry: str) -> list[str]:
 
 
 def _cached(files: list[Path], cache_dir: Path) -> Index:
-    # No program can write to a file and keep its change time, so this key follows the content
-    # without reading terabytes at every start.
-    stats = [(file.resolve(), file.stat()) for file in files]
-    key = json_checksum([(str(path), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats])
+    key = json_checksum(list(map(stamp, files)))
     output = cache_dir / f"index-{key[:16]}.json"
     # The first rank here does the work. The others wait on the lock, where no collective can time out.
     with locked(cache_dir / ".index-lock"):
         with suppress(ShardloopError):  # a cache that was moved or partly deleted is made again
             index = load_index(output)
-            if [shard.path.resolve() for shard in index.shards] == [path for path, _ in stats]:
+            if [shard.path.resolve() for shard in index.shards] == [file.resolve() for file in files]:
                 for shard in index.shards:
                     shard.check_files()
                 return index

@@ -16,17 +16,21 @@ from typing import Any
 
 import numpy as np
 
+from data_tools.chat import ChatInfo
 from data_tools.errors import ShardloopError
 from data_tools.inputs import expand_home
-from data_tools.records import Record, decode_record
+from data_tools.records import Extras, Record, decode_record
 from data_tools.storage import json_checksum, read_json, sync, write_json
 from data_tools.tokenizer import TokenizerInfo
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TEXT, TOKENS = "text", "tokens"  # built from text, without special tokens; or complete as they stand
+CHAT = "chat"  # complete too, and with labels on the replies
 
 ROW = np.dtype([("offset", "<u8"), ("bytes", "<u4"), ("tokens", "<u4"), ("crc32", "<u4")])
 _pack_row = struct.Struct("<QIII").pack
+_COUNTS = ("records", "tokens", "bytes", "max_id", "max_token_type", "with_mlm_labels", "with_labels")
+SKIPPED_FILE = "skipped.jsonl"  # beside a built index: the rows that `--on_bad skip` passed over
 REMEDY = "restore it, or build or index the data again"
 
 
@@ -96,25 +100,31 @@ class TableWriter:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.records = self.tokens = self.bytes = 0
+        self.max_id = self.max_token_type = self.with_mlm_labels = self.with_labels = 0
         self._file = path.open("wb")
         self._sha256 = hashlib.sha256()
 
-    def add(self, line: bytes, tokens: int) -> None:
+    def add(self, line: bytes, tokens: int, max_id: int, extras: Extras | None) -> None:
         self._file.write(_pack_row(self.bytes, len(line), tokens, zlib.crc32(line)))
         self.records += 1
         self.tokens += tokens
+        if max_id > self.max_id:
+            self.max_id = max_id
+        if extras:
+            self.max_token_type = max(self.max_token_type, extras[0])
+            self.with_mlm_labels += extras[1]
+            self.with_labels += extras[2]
         self.skip(line)
 
     def skip(self, line: bytes) -> None:
         self._sha256.update(line)
         self.bytes += len(line)
 
-    def finish(self, shard: Path, max_id: int) -> Shard:
+    def finish(self, shard: Path) -> Shard:
         self._file.close()
         sync(self.path)
-        return Shard(
-            shard, self.path, self.records, self.tokens, self.bytes, self._sha256.hexdigest(), max_id
-        )
+        counts = {name: getattr(self, name) for name in _COUNTS}
+        return Shard(shard, self.path, sha256=self._sha256.hexdigest(), **counts)
 
 
 @dataclass(frozen=True)
@@ -126,6 +136,7 @@ class Index:
     tokenizer: TokenizerInfo | None
     shards: tuple[Shard, ...]
     has_valid_split: bool = False  # `valid/` beside it was held out from the same text
+    chat: ChatInfo | None = None  # how chats were laid out; for that kind alone
 
     @cached_property
     def _starts(self) -> np.ndarray:
@@ -152,6 +163,16 @@ class Index:
         beside = self.path.resolve().parent / self.tokenizer.source
         return str(beside) if beside.exists() else self.tokenizer.source
 
+    def like(self, origin: "Index") -> "Index":
+        """This index, saying of its records what `origin` says of its own."""
+        tokenizer = origin.tokenizer
+        if tokenizer:
+            tokenizer = seen_from(self.path.parent, replace(tokenizer, source=origin.tokenizer_source or ""))
+        return replace(self, kind=origin.kind, tokenizer=tokenizer, chat=origin.chat)
+
+    def summary(self) -> str:
+        return f"{self.path}: records {self.records:,}, tokens {self.tokens:,}, shards {len(self.shards):,}"
+
     def locate(self, record: int) -> tuple[Shard, int]:
         """The shard that holds a record, and the record's number within it."""
         shard = int(self._starts.searchsorted(record, side="right")) - 1
@@ -176,12 +197,14 @@ class Index:
         write_json(
             self.path,
             {
-                "format_version": FORMAT_VERSION,
+                # The oldest version that can say it, so that older releases open what they can.
+                "format_version": 2 if self.chat else 1,
                 "kind": self.kind,
                 "records": self.records,
                 "tokens": self.tokens,
                 "has_valid_split": self.has_valid_split,
                 "tokenizer": asdict(self.tokenizer) if self.tokenizer else None,
+                **({"chat": asdict(self.chat)} if self.chat else {}),
                 "shards": shards,
             },
         )
@@ -195,6 +218,21 @@ def seen_from(folder: Path, tokenizer: TokenizerInfo) -> TokenizerInfo:
     # The last part stays unresolved: in the hub's cache, tokenizer.json is a link to a nameless blob.
     source = source.resolve() if source.is_dir() else source.parent.resolve() / source.name
     return replace(tokenizer, source=os.path.relpath(source, folder.resolve()))
+
+
+def check_alike(name: Path, index: Index, other_name: Path, other: Index) -> None:
+    """One index says one thing of all its records, so only like can be joined."""
+    tokenizers = [each.tokenizer and each.tokenizer.fingerprint for each in (index, other)]
+    layouts = [each.chat and (each.chat.template, each.chat.stop_ids) for each in (index, other)]
+    if tokenizers[0] != tokenizers[1]:
+        problem = "were not built with the same tokenizer; build all the text with one"
+    elif index.kind != other.kind:
+        problem = f"hold {index.kind} and {other.kind} records; take one kind"
+    elif layouts[0] != layouts[1]:
+        problem = "were not built with the same chat format; build both with one"
+    else:
+        return
+    raise ShardloopError(f"{name} and {other_name} {problem}, or index them apart")
 
 
 def is_index(document: Any) -> bool:
@@ -222,8 +260,9 @@ def load_index(path: Path) -> Index:
             for entry in document["shards"]
         )
         tokenizer = TokenizerInfo(**document["tokenizer"]) if document["tokenizer"] else None
-        index = Index(path, document["kind"], tokenizer, shards, document["has_valid_split"])
-        if index.kind not in (TEXT, TOKENS):
+        chat = ChatInfo(**document["chat"]) if document["kind"] == CHAT else None
+        index = Index(path, document["kind"], tokenizer, shards, document["has_valid_split"], chat)
+        if index.kind not in (TEXT, TOKENS, CHAT):
             raise ValueError(f"unknown kind of record {index.kind!r}")
         for shard in shards:
             for name, value in vars(shard).items():

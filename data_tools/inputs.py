@@ -56,12 +56,12 @@ def _walk(folder: Path, seen_folders: set[Path]) -> Iterator[Path]:
             yield from _walk(path, seen_folders)
 
 
-def find_corpus_files(inputs: Iterable[str], output_dir: Path) -> list[Path]:
+def find_corpus_files(inputs: Iterable[str], output_dir: Path, leave_out: Iterable[Path] = ()) -> list[Path]:
     """`find_files` for raw text, without the tokenizers and shards that were written among it."""
     inputs = list(inputs)
     if any(expand_home(argument).resolve() == output_dir.resolve() for argument in inputs):
         raise ShardloopError(f"{output_dir} is both an input and --output_dir; choose another --output_dir")
-    files = find_files(inputs, leave_out=[output_dir])
+    files = find_files(inputs, [output_dir, *leave_out])
     named = {expand_home(argument) for argument in inputs}
     ours = {file.parent for file in files if file.name == "tokenizer_config.json" or _is_table(file)}
     for folder in sorted(ours & {file.parent for file in files if file not in named}):

@@ -1,167 +1,124 @@
-"""Reads raw corpora, plain text or JSONL, as a stream of documents for the tokenizer."""
+"""A corpus: the rows of some files in order, whatever their formats, all of one kind.
 
-import json
+forms.py opens each file; `build` and the tokenizer's training read on from here.
+"""
+
 import logging
-import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import groupby, islice, pairwise
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
+from data_tools.chat import is_chat
 from data_tools.errors import ShardloopError
-from data_tools.lines import read_lines
+from data_tools.fields import folded, kind_of, no_known_field, text_of
+from data_tools.forms import DESCRIPTIONS, detect_form, read_rows
+from data_tools.index import CHAT, TEXT, TOKENS
+from data_tools.lines import has_surrogate
+from data_tools.options import ReadOptions
 from data_tools.progress import byte_bar
-from data_tools.records import field_names, parse_object
+from data_tools.rows import Bad, Value
 
 log = logging.getLogger("shardloop")
 
-_SAMPLE_LINES, _SAMPLE_CHARACTERS = 2000, 2**20
-_WRAP_WIDTH = 120  # nobody wraps text wider than this
-_SENTENCE_END = re.compile(r"""[.!?。！？…]["'”’»」)\]]*$""")
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_DESCRIPTIONS = {
-    "empty": "empty",
-    "jsonl": "JSONL",
-    "line": "text, a document a line",
-    "paragraph": "text, a document a paragraph",
-    "file": "text, a document a file",
-}
+Row = tuple[int, int, int, Value]  # the file's number, the row's number in it (both from 0), its line
 
-
-@dataclass(frozen=True)
-class ReadOptions:
-    documents: str = "auto"
-    text_field: str = "text"
-    encoding: str = "utf-8"
+_KIND_NAMES = {TEXT: "text", CHAT: "chats", TOKENS: "tokens"}
+_ROWS_TO_TELL_KIND = 100
 
 
 class Corpus:
-    """The documents of some files, in order. Can be read any number of times."""
+    """Can be read any number of times. Text comes as strings; chats and tokens as their fields."""
 
     def __init__(self, files: list[Path], options: ReadOptions) -> None:
-        self.options = options
-        self.forms = {file: _detect_form(file, options) for file in files}
+        self.files, self.options = files, options
+        self.forms = {file: detect_form(file, options) for file in files}
         for form, count in Counter(self.forms.values()).items():
             first = next(file for file in files if self.forms[file] == form)
             others = f" and {count - 1} more" if count > 1 else ""
-            log.info("%s%s: read as %s", first, others, _DESCRIPTIONS[form])
+            log.info("%s%s: read as %s", first, others, DESCRIPTIONS[form])
+        self.kind = self._one_kind()
 
     def __str__(self) -> str:
-        first, *others = self.forms
+        first, *others = self.files
         return f"{first} and {len(others)} more" if others else str(first)
 
-    def documents(self, activity: str | None) -> Iterator[str]:
+    def place(self, file: int, number: int, line: int) -> str:
+        path = self.files[file]
+        return f"{path}:{line}: record {number + 1}" if self.forms[path] == "json" else f"{path}:{line}"
+
+    def rows(self, activity: str | None) -> Iterator[Row]:
         """`activity` labels a progress bar, which a terminal gets unless that is None."""
-        sizes = {file: file.stat().st_size for file in self.forms}
-        with byte_bar(activity, sum(sizes.values())) as bar:
+        sizes = [file.stat().st_size for file in self.files]
+        with byte_bar(activity, sum(sizes)) as bar:
             done = 0
 
             def show(position: int) -> None:
                 bar.update(done + position - bar.n)
 
-            for file, form in self.forms.items():
-                lines = _lines(file, self.options.encoding, show)
-                if form == "jsonl":
-                    yield from _json_documents(file, lines, self.options.text_field)
-                else:
-                    yield from _text_documents((line for _, line in lines), form)
-                show(sizes[file])
-                done += sizes[file]
+            for file, size in enumerate(sizes):
+                for number, (line, value) in enumerate(self._read(file, show)):
+                    yield file, number, line, self._content(value)
+                show(size)
+                done += size
 
+    def documents(self, activity: str | None) -> Iterator[str]:
+        """The text alone, to train a tokenizer on."""
+        for file, number, line, value in self.rows(activity):
+            if isinstance(value, str):
+                yield value
+            elif not isinstance(value, Bad):
+                raise ShardloopError(f"{self}: holds {_KIND_NAMES[self.kind]}; train the tokenizer on text")
+            elif self.options.on_bad == "error":
+                raise ShardloopError(f"{self.place(file, number, line)}: {value.cause}")
 
-def _lines(path: Path, encoding: str, on_progress: Callable[[int], object]) -> Iterator[tuple[int, str]]:
-    for number, line in read_lines(path, encoding, on_progress):
-        yield number, line.removeprefix("\ufeff")  # joined files have byte-order marks in the middle
+    def _read(self, file: int, on_progress: Callable[[int], object] = lambda position: None) -> Any:
+        return read_rows(self.files[file], self.forms[self.files[file]], self.options, on_progress)
 
+    def _content(self, value: Value) -> Value:
+        if isinstance(value, dict):
+            return text_of(value, self.options.text_field) if self.kind == TEXT else folded(value)
+        if isinstance(value, str) and self.kind != TEXT:
+            return Bad(f"a bare string among {_KIND_NAMES[self.kind]}; remove it")
+        if isinstance(value, str) and has_surrogate(value):
+            return Bad("holds half of a surrogate pair (a cut emoji?); mend or remove it")
+        return value
 
-def _sample(path: Path, encoding: str) -> list[str]:
-    sample, size = [], 0
-    for _, line in islice(_lines(path, encoding, lambda position: None), _SAMPLE_LINES):
-        sample.append(line.strip())
-        size += len(line)
-        if size > _SAMPLE_CHARACTERS:  # a line may be a whole book
-            break
-    return sample
+    def _one_kind(self) -> str:
+        firsts: dict[str, Path] = {}
+        for file, path in enumerate(self.files):
+            if kind := self._kind_of_file(file, is_first=not firsts):
+                firsts.setdefault(kind, path)
+        if len(firsts) > 1:
+            held = " and ".join(f"{path} holds {_KIND_NAMES[kind]}" for kind, path in firsts.items())
+            raise ShardloopError(f"{held}; build each kind by itself")
+        return next(iter(firsts), TEXT)
 
-
-def _detect_form(path: Path, options: ReadOptions) -> str:
-    sample = _sample(path, options.encoding)
-    if not sample:
-        return "empty"
-    filled = [line for line in sample if line]
-    suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
-    named_json = suffixes & {".jsonl", ".ndjson", ".json"}
-    if re.match(r'\[\s*(\{\s*"|"[^"]*"\s*,)', " ".join(filled[:3])) and (
-        named_json or options.documents == "auto"
-    ):
-        raise ShardloopError(f"{path}: a JSON array; write it as JSONL, one object a line (`jq -c '.[]'`)")
-    # By several lines, or JSONL whose first row is damaged would be tokenised as prose, braces and all.
-    objects = [_is_json_object(line) for line in filled[:10]]
-    if named_json or (any(objects) and 2 * sum(objects) >= len(objects)):
-        return "jsonl"
-    if options.documents != "auto":
-        return options.documents
-    if suffixes & {".csv", ".tsv"}:
-        raise ShardloopError(
-            f"{path}: a table; export its text column as JSONL, or pass --documents line to take whole rows"
-        )
-    return "paragraph" if _is_hard_wrapped(sample) else "line"
-
-
-def _is_json_object(line: str) -> bool:
-    try:
-        return isinstance(json.loads(line), dict)
-    except (ValueError, RecursionError):
-        return False
-
-
-def _is_hard_wrapped(lines: list[str]) -> bool:
-    """Short lines that break off in mid-sentence, in groups that blank lines set apart."""
-    continued = [line for line, following in pairwise(lines) if line and following]
-    groups = sum(filled for filled, _ in groupby(lines, bool))
-    if not continued or groups < 2 or len(continued) > 50 * groups:
-        return False
-    too_long = sum(len(line) > _WRAP_WIDTH for line in continued)
-    finished = sum(bool(_SENTENCE_END.search(line)) for line in continued)
-    return too_long <= 0.05 * len(continued) and finished <= 0.5 * len(continued)
-
-
-def _text_documents(lines: Iterable[str], form: str) -> Iterator[str]:
-    if form == "file":
-        yield "".join(lines)
-    elif form == "line":
-        yield from (line.removesuffix("\n") for line in lines if line.strip())
-    else:
-        for filled, paragraph in groupby(lines, lambda line: bool(line.strip())):
-            if filled:
-                yield "".join(paragraph).removesuffix("\n")
-
-
-def _json_documents(path: Path, lines: Iterable[tuple[int, str]], field: str) -> Iterator[str]:
-    filled = ((number, line) for number, line in lines if line.strip())
-    for earlier, (number, line) in enumerate(filled):
-        try:
-            yield _text_of(parse_object(line), field, is_first=not earlier)
-        except ValueError as error:
-            raise ShardloopError(f"{path}:{number}: {error}") from error
-
-
-def _text_of(record: dict[str, object], field: str, is_first: bool) -> str:
-    if field not in record:
-        texts = {name: len(value) for name, value in record.items() if isinstance(value, str)}
-        if not is_first:
-            advice = "earlier records have it, so mend or remove the line"
-        elif "input_ids" in record:
-            advice = "these are tokens already: use `python -m data_tools index`"
-        elif texts:
-            advice = f"pass --text_field {max(texts, key=texts.__getitem__)}"
-        else:
-            advice = "each record needs its text in a top-level string"
-        raise ValueError(f'no "{field}" field (found: {field_names(record)}); {advice}')
-    text = record[field]
-    if not isinstance(text, str):
-        raise ValueError(f'"{field}" is {json.dumps(text)[:40]}, not a string; mend or remove the line')
-    if not text.isascii() and _SURROGATE.search(text):
-        raise ValueError(f'"{field}" holds half of a surrogate pair (a cut emoji?); mend or remove the line')
-    return text
+    def _kind_of_file(self, file: int, is_first: bool) -> str | None:
+        """By its first record that is of any kind. None if it has no usable row."""
+        path = self.files[file]
+        if self.forms[path] in ("line", "paragraph", "file"):
+            return TEXT
+        unknown = None
+        with closing(self._read(file)) as rows:
+            for number, (line, value) in enumerate(islice(rows, _ROWS_TO_TELL_KIND)):
+                if isinstance(value, str):
+                    return TEXT
+                if isinstance(value, Bad):
+                    if self.options.on_bad == "error":
+                        return None  # it is reported if the reading gets this far
+                elif kind := kind_of(value, self.options):
+                    if is_first and kind == TEXT and is_chat(folded(value)):
+                        log.warning("%s: taking its text field; pass --text_field '' to take its chats", path)
+                    return kind
+                elif not unknown:
+                    unknown = (
+                        f"{self.place(file, number, line)}: {no_known_field(value, self.options.text_field)}"
+                    )
+                    if self.options.on_bad == "error":
+                        break
+        if unknown:  # a wrong --text_field is no bad row, and is not skipped
+            raise ShardloopError(unknown)
+        return None

@@ -5,17 +5,52 @@ from typing import Any
 
 import numpy as np
 
+from data_tools import limits
+
 IGNORE = -100  # the label of a position that adds nothing to the loss
 LABEL_FIELDS = ("mlm_labels", "labels")
 _FIELDS = ("input_ids", "token_type_ids", "attention_mask", *LABEL_FIELDS)
 _LARGEST_ID = 2**31 - 1
 _ARRAY_ADVICE = "write a JSON array as JSONL (`jq -c '.[]'`)"
 
+_OPENING, _CLOSING = b'{"input_ids":[', b"]}\n"
+_dumps = json.JSONEncoder(separators=(",", ":")).encode
+
 Record = dict[str, np.ndarray]
+Extras = tuple[int, bool, bool]  # the largest token type, and whether it has `mlm_labels` and `labels`
+# A record as it is written: its bytes, its length and its largest id. A tuple, as millions cross processes.
+Line = tuple[bytes, int, int, Extras | None]
 
 
-def encode_record(input_ids: list[int]) -> bytes:
-    return json.dumps({"input_ids": input_ids}, separators=(",", ":")).encode() + b"\n"
+def text_line(input_ids: list[int]) -> Line:
+    return (
+        b"%b%b%b" % (_OPENING, _dumps(input_ids)[1:-1].encode(), _CLOSING),
+        len(input_ids),
+        max(input_ids),
+        None,
+    )
+
+
+def join_lines(lines: list[Line], glue: list[int]) -> Line:
+    """One `text_line` of several, with the ids of `glue` between them."""
+    if len(lines) == 1:
+        return lines[0]
+    comma = b"".join(b",%d" % id_ for id_ in glue) + b","
+    data = _OPENING + comma.join(line[0][len(_OPENING) : -len(_CLOSING)] for line in lines) + _CLOSING
+    tokens = sum(line[1] for line in lines) + len(glue) * (len(lines) - 1)
+    return data, tokens, max(*(line[2] for line in lines), *glue), None
+
+
+def encode_record(record: Record) -> Line:
+    return as_line(
+        _dumps({name: values.tolist() for name, values in record.items()}).encode() + b"\n", record
+    )
+
+
+def as_line(data: bytes, record: Record) -> Line:
+    max_type = int(record["token_type_ids"].max(initial=0)) if "token_type_ids" in record else 0
+    extras = max_type, "mlm_labels" in record, "labels" in record
+    return data, len(record["input_ids"]), largest_id(record), extras
 
 
 def decode_record(line: bytes) -> Record:
@@ -25,7 +60,10 @@ def decode_record(line: bytes) -> Record:
 
 def check_record(line: bytes) -> Record:
     """`decode_record` for a line that nobody has checked. A ValueError says what is wrong with it."""
-    fields = parse_object(line)
+    return check_fields(parse_object(line))
+
+
+def check_fields(fields: dict[str, Any]) -> Record:
     if "input_ids" not in fields:
         raise ValueError(
             f'no "input_ids" field (found: {field_names(fields)}); '
@@ -40,12 +78,12 @@ def check_record(line: bytes) -> Record:
 def _check_field(name: str, values: Any, input_ids: Any) -> None:
     wanted = "it must be a flat list of whole numbers"
     if not isinstance(values, list):
-        raise ValueError(f'"{name}" is {json.dumps(values)[:40]}; {wanted}')
+        raise ValueError(f'"{name}" is {brief(values)}; {wanted}')
     allowed_types = {int, bool} if name == "attention_mask" else {int}
     if not set(map(type, values)) <= allowed_types:
         for value in values:  # an array of floats writes 2 as 2.0
             if type(value) not in allowed_types and not (isinstance(value, float) and value.is_integer()):
-                raise ValueError(f'"{name}" holds {json.dumps(value)[:40]}; {wanted}')
+                raise ValueError(f'"{name}" holds {brief(value)}; {wanted}')
     if len(values) != len(input_ids):
         raise ValueError(f'"{name}" has {len(values)} values for {len(input_ids)} "input_ids"; align them')
     largest = 1 if name == "attention_mask" else _LARGEST_ID
@@ -78,14 +116,37 @@ def parse_object(line: str | bytes) -> dict[str, Any]:
         cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
         advice = _ARRAY_ADVICE if error.doc.lstrip().startswith("[") else "mend or remove the line"
         raise ValueError(f"not valid JSON ({cause}); a line must be one whole object, so {advice}") from error
-    except (UnicodeError, RecursionError) as error:
-        raise ValueError("not JSON in UTF-8, or nested too deeply; mend or remove the line") from error
+    except (ValueError, RecursionError) as error:
+        raise ValueError(json_error(error)) from error
     if not isinstance(fields, dict):
         is_array = isinstance(fields, list) and any(isinstance(item, dict) for item in fields)
         advice = _ARRAY_ADVICE if is_array else "each line must be one"
-        raise ValueError(f"{json.dumps(fields)[:40]} is not a JSON object; {advice}")
+        raise ValueError(f"{brief(fields)} is not a JSON object; {advice}")
+    # Counting brackets is far quicker than walking the record, and clears nearly all.
+    brackets = (
+        line.count("[") + line.count("{") if isinstance(line, str) else line.count(b"[") + line.count(b"{")
+    )
+    if brackets > limits.DEEPEST_NESTING:
+        limits.check_nesting(fields)
     return fields
 
 
+def json_error(error: Exception) -> str:
+    """What the `json` module means by an error that is not about syntax."""
+    if isinstance(error, RecursionError):
+        return limits.too_deep()
+    cause = "not UTF-8" if isinstance(error, UnicodeError) else "holds a number of thousands of digits"
+    return f"{cause}; mend or remove the record"
+
+
+def brief(value: Any) -> str:
+    """The start of a value for a message, as JSON, which has no control characters."""
+    text = ""
+    for part in json.JSONEncoder(default=repr).iterencode(value):  # lazily: it may be huge or deep
+        if len(text := text + part) >= 40:
+            break
+    return text[:40]
+
+
 def field_names(fields: dict[str, Any]) -> str:
-    return ", ".join(json.dumps(name) for name in list(fields)[:12]) or "no fields"
+    return ", ".join(json.dumps(name[:40]) for name in list(fields)[:12]) or "no fields"

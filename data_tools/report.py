@@ -60,17 +60,20 @@ def format_summary(summary: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def samples(index: Index, count: int, tokenizer_dir: str | None) -> list[dict[str, str]]:
+def samples(
+    index: Index, count: int, tokenizer_dir: str | None, trust_remote_code: bool
+) -> list[dict[str, str]]:
     """The first records, decoded where the tokenizer can be found, and as ids where not."""
-    tokenizer = _find_tokenizer(index, tokenizer_dir) if count else None
+    tokenizer = _find_tokenizer(index, tokenizer_dir, trust_remote_code) if count else None
     found = []
     for number in range(min(count, index.records)):
         shard, row = index.locate(number)
         record = shard.record(row)
         ids = record["input_ids"]
         labels = next((record[name] for name in LABEL_FIELDS if name in record), np.full(len(ids), IGNORE))
-        text = render(ids[:_SAMPLE_TOKENS], labels[:_SAMPLE_TOKENS], tokenizer)
-        more = f" ... ({len(ids):,} tokens)" if len(ids) > _SAMPLE_TOKENS else ""
+        shown = len(ids) if index.chat else _SAMPLE_TOKENS  # a chat's labels come last
+        text = render(ids[:shown], labels[:shown], tokenizer)
+        more = f" ... ({len(ids):,} tokens)" if len(ids) > shown else ""
         found.append({"place": shard.place(row), "text": text + more})
     return found
 
@@ -85,12 +88,12 @@ def render(ids: np.ndarray, labels: np.ndarray, tokenizer: Any) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], " ".join(parts))
 
 
-def _find_tokenizer(index: Index, tokenizer_dir: str | None) -> Any:
+def _find_tokenizer(index: Index, tokenizer_dir: str | None, trust_remote_code: bool) -> Any:
     source = tokenizer_dir or index.tokenizer_source
     if not source:
         return None
     try:
-        tokenizer = load_tokenizer(source)
+        tokenizer = load_tokenizer(source, trust_remote_code)
         if index.tokenizer and fingerprint(tokenizer, index.tokenizer.size) != index.tokenizer.fingerprint:
             raise ShardloopError(f"{source} is not the tokenizer that built {index.path}; pass that one")
     except ShardloopError:

@@ -13,21 +13,21 @@ from tqdm import tqdm
 from data_tools.errors import ShardloopError
 from data_tools.index import (
     REMEDY,
+    SKIPPED_FILE,
     TOKENS,
     Index,
     Shard,
     TableWriter,
+    check_alike,
     load_index,
     move_table,
     publish,
-    seen_from,
 )
 from data_tools.inputs import expand_home, find_files
-from data_tools.lines import decompressor
 from data_tools.progress import byte_bar
-from data_tools.records import check_record, largest_id
+from data_tools.records import as_line, check_record
 from data_tools.storage import file_checksum
-from data_tools.tokenizer import TokenizerInfo
+from data_tools.streams import decompressor
 
 log = logging.getLogger("shardloop")
 
@@ -38,6 +38,8 @@ def find_shards(inputs: Iterable[str | Path]) -> list[Path]:
     named = {expand_home(argument) for argument in inputs}
     shards, others = [], []
     for file in find_files(inputs):
+        if file not in named and file.name == SKIPPED_FILE and file.with_name("index.json").exists():
+            continue
         if file in named or seems_jsonl(file):
             shards.append(file)
         elif file.suffix != ".idx" and file.name != "index.json":
@@ -87,8 +89,7 @@ def index_shards(files: list[Path], output: Path) -> Index:
             others = f" and {len(files) - 1} more" if len(files) > 1 else ""
             raise ShardloopError(f"{files[0]}{others}: no tokens; the corpus is empty")
         shards = [move_table(shard, tables / f"{shard.sha256[:16]}.idx") for shard in shards]
-    kind, tokenizer = _origin(shards, output.parent)
-    return publish(Index(output, kind, tokenizer, tuple(shards)), superseded)
+    return publish(_with_origin(Index(output, TOKENS, None, tuple(shards))), superseded)
 
 
 def _earlier_tables(output: Path) -> list[Path]:
@@ -101,30 +102,21 @@ def _earlier_tables(output: Path) -> list[Path]:
     raise ShardloopError(f"{output} exists, and is not from this command; choose another --output file")
 
 
-def _origin(shards: list[Shard], new_folder: Path) -> tuple[str, TokenizerInfo | None]:
-    """Shards that `build` wrote keep their kind and tokenizer, however they are named to us."""
+def _with_origin(index: Index) -> Index:
+    """Shards that `build` wrote keep their kind, tokenizer and chat layout, however they are named to us."""
     known: dict[str, Index] = {}
-    for folder in {shard.path.parent for shard in shards}:
+    for folder in {shard.path.parent for shard in index.shards}:
         with suppress(ShardloopError):
-            index = load_index(folder)
-            known |= {shard.sha256: index for shard in index.shards if index.tokenizer}
-    origins = [known.get(shard.sha256) for shard in shards]
-    tokenizers = [origin and origin.tokenizer and origin.tokenizer.fingerprint for origin in origins]
-    for shard, tokenizer in zip(shards, tokenizers, strict=True):
-        if tokenizer != tokenizers[0]:
-            raise ShardloopError(
-                f"{shards[0].path} and {shard.path} were not built with the same tokenizer; "
-                "build all the text with one, or index them apart"
-            )
-    origin = origins[0]
-    if not (origin and origin.tokenizer):
-        return TOKENS, None
-    return origin.kind, seen_from(new_folder, replace(origin.tokenizer, source=origin.tokenizer_source or ""))
+            beside = load_index(folder)
+            known |= {shard.sha256: beside for shard in beside.shards if beside.tokenizer}
+    origins = [known.get(shard.sha256, index) for shard in index.shards]
+    for shard, origin in zip(index.shards, origins, strict=True):
+        check_alike(index.shards[0].path, origins[0], shard.path, origin)
+    return index.like(origins[0])
 
 
 def _scan(path: Path, table_path: Path, bar: tqdm) -> Shard:
     table = TableWriter(table_path)
-    max_id = max_token_type = with_mlm_labels = with_labels = 0
     with path.open("rb") as file:
         head = file.peek(16)
         if decompressor(head):
@@ -140,16 +132,8 @@ def _scan(path: Path, table_path: Path, bar: tqdm) -> Shard:
                 record = check_record(line)
             except ValueError as error:
                 raise ShardloopError(f"{path}:{number}: {error}") from error
-            table.add(line, len(record["input_ids"]))
-            max_id = max(max_id, largest_id(record))
-            if "token_type_ids" in record:
-                max_token_type = max(max_token_type, int(record["token_type_ids"].max(initial=0)))
-            with_mlm_labels += "mlm_labels" in record
-            with_labels += "labels" in record
-    shard = table.finish(path, max_id)
-    return replace(
-        shard, max_token_type=max_token_type, with_mlm_labels=with_mlm_labels, with_labels=with_labels
-    )
+            table.add(*as_line(line, record))
+    return table.finish(path)
 
 
 def verify(index: Index) -> list[str]:

@@ -4,7 +4,7 @@ transformers is imported where it is needed: it takes seconds, and most commands
 """
 
 import logging
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,14 +45,20 @@ class TokenizerInfo:
     suffix: list[int]
 
 
-def load_tokenizer(source: str) -> "Tokenizer":
+def load_tokenizer(source: str, trust_remote_code: bool = False) -> "Tokenizer":
     """From a Hugging Face folder or name, a lone tokenizer.json or vocab.txt, or a folder with one."""
     path = expand_home(source)
     try:
-        tokenizer = _load_local(path) if path.exists() else _load_named(source)
+        tokenizer = (
+            _load_local(path, trust_remote_code) if path.exists() else _load_named(source, trust_remote_code)
+        )
     except ShardloopError:
         raise
     except Exception as error:  # the Rust library raises nothing narrower
+        if not trust_remote_code and "trust_remote_code" in str(error):
+            raise ShardloopError(
+                f"{source}: this tokenizer runs code of its own; read it, and pass --trust_remote_code"
+            ) from error
         raise ShardloopError(f"{source}: cannot load a tokenizer from it ({first_line(error)})") from error
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ShardloopError(f"{source}: this tokenizer has no tokenizer.json form; convert it to a fast one")
@@ -72,19 +78,19 @@ def check_hub_name(source: str) -> None:
         raise ShardloopError(f"{source}: no such file or folder; check the path")
 
 
-def _load_named(name: str) -> "Tokenizer":
+def _load_named(name: str, trust_remote_code: bool) -> "Tokenizer":
     check_hub_name(name)
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     except OSError as error:
         raise ShardloopError(
             f"{name}: no such file or folder, and no such tokenizer could be fetched from the hub"
         ) from error
 
 
-def _load_local(path: Path) -> "Tokenizer":
+def _load_local(path: Path, trust_remote_code: bool) -> "Tokenizer":
     folder = path if path.is_dir() else path.parent
     usual = [folder / "tokenizer.json", folder / "vocab.txt"]
     if not (path.is_dir() or path in usual) or not (folder / "tokenizer_config.json").exists():
@@ -104,7 +110,7 @@ def _load_local(path: Path) -> "Tokenizer":
             return BertTokenizer.from_pretrained(folder)
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
 def _model_type(folder: Path) -> str | None:
@@ -171,6 +177,18 @@ def fingerprint(tokenizer: "Tokenizer", size: int) -> str:
     vocabulary = sorted((id_, token) for token, id_ in tokenizer.get_vocab().items() if id_ < size)
     sample = tokenizer.backend_tokenizer.encode(_FINGERPRINT_TEXT, add_special_tokens=False).ids
     return json_checksum([vocabulary, sample])
+
+
+def identity(tokenizer: "Tokenizer") -> str:
+    """Of everything in it that can change a record, where `fingerprint` only recognises it."""
+    backend = tokenizer.backend_tokenizer
+    try:
+        rules = backend.to_str()
+    except Exception:  # a part that is written in Python cannot be saved; its class stands for it
+        rules = type(tokenizer).__name__
+    special = {role: str(token) for role, token in tokenizer.special_tokens_map.items()}
+    info = asdict(describe(tokenizer))
+    return json_checksum([rules, backend.encode_special_tokens, tokenizer.chat_template, special, info])
 
 
 def describe(tokenizer: "Tokenizer", source: str = "") -> TokenizerInfo:

@@ -12,9 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from data_tools.build import build
+from data_tools.build import BuildOptions, build
 from data_tools.index import TableWriter, load_index
-from data_tools.readers import Corpus, ReadOptions
+from data_tools.readers import Corpus
+from data_tools.tokenizer import load_tokenizer
 
 
 @pytest.mark.parametrize("kind", ["wordpiece", "bpe", "char"])
@@ -72,7 +73,8 @@ def test_a_split_fills_both_sides_and_duplicates_never_straddle_it(
 ):
     texts = [sentences[pick] for pick in picks]
     Path("a.txt").write_text("\n".join(texts), encoding="utf-8")
-    built = build(Corpus([Path("a.txt")], ReadOptions()), str(trained["wordpiece"]), Path("out"), fraction)
+    options, source = BuildOptions(valid_fraction=fraction), str(trained["wordpiece"])
+    built = build(Corpus([Path("a.txt")], options), load_tokenizer(source), source, Path("out"), options)
     train, valid = (Counter(map(tuple, ids_in(index))) for index in (built.train, built.valid))
     assert train and valid and not train.keys() & valid.keys()
     assert train + valid == Counter(tuple(encode(text)) for text in texts)

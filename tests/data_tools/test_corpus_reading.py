@@ -148,15 +148,13 @@ def test_another_encoding_is_refused_until_it_is_named():
     ("name", "content", "cause"),
     [
         ("a.csv", b"id,text\n1,hello\n", "a table"),
-        ("a.json", b'[\n {\n  "text": "a"\n }\n]', "a JSON array"),
-        ("a.txt", b'[{"text": "a"}]', "a JSON array"),
         ("a.parquet", b"PAR1\x15\x04", "Parquet"),
         ("a.arrow", b"ARROW1\0\0", "Arrow"),
         ("a.jsonl.zst", b"\x28\xb5\x2f\xfd\x04", "zstd"),
         ("a.docx", b"PK\x03\x04", "zip archive"),
         ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.txt", b"Fine.\nPadded.\0\0\n", "a.txt:2: holds a NUL byte"),
-        ("a.jsonl", b'{"input_ids": [1]}\n', "data_tools index"),
+        ("a.jsonl", b'{"input_ids": [1]}\n', "holds tokens"),
     ],
 )
 def test_what_is_not_read_is_refused_by_name(name, content, cause):
@@ -178,3 +176,10 @@ def test_tokenizers_and_shards_written_among_the_text_are_not_read_as_text(cli, 
     cli("tokenizer", ".", "--output_dir", "tok")
     cli("build", ".", "--tokenizer_dir", "tok", "--output_dir", "out", "--valid_fraction", 0.1)
     assert find_corpus_files(["."], Path("other")) == [text_file]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.txt"])
+def test_a_json_array_of_records_or_strings_is_read(name, indent):
+    assert read(name, json.dumps([{"text": line} for line in LINES], indent=indent)) == LINES
+    assert read(name, json.dumps(LINES, indent=indent)) == LINES

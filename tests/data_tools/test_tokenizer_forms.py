@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -154,3 +155,19 @@ def test_what_is_no_tokenizer_is_refused(source, cause):
     Path("model/config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(ShardloopError, match=cause):
         load_tokenizer(source)
+
+
+def test_a_tokenizers_own_code_runs_only_when_trusted(trained, text_file, cli, refusal, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(Path("modules").resolve()))
+    monkeypatch.setattr("sys.path", list(sys.path))
+    shutil.copytree(trained["bpe"], "tok")
+    Path("tok/own.py").write_text(
+        "import transformers\nopen('ran', 'w').close()\nclass Own(transformers.PreTrainedTokenizerFast): pass"
+    )
+    config = json.loads(Path("tok/tokenizer_config.json").read_text())
+    config |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    Path("tok/tokenizer_config.json").write_text(json.dumps(config))
+    command = ["build", text_file, "--tokenizer_dir", "tok", "--output_dir", "out"]
+    assert "pass --trust_remote_code" in refusal(*command) and not Path("ran").exists()
+    cli(*command, "--trust_remote_code")
+    assert Path("ran").exists()

@@ -1,0 +1,94 @@
+"""Turns a batch of rows into the lines of shards. There is one encoder for each kind of corpus."""
+
+from collections.abc import Callable
+from typing import Any
+
+from data_tools.chat import ChatEncoder, ChatInfo
+from data_tools.index import CHAT, TEXT
+from data_tools.options import BuildOptions
+from data_tools.records import Line, check_fields, encode_record, text_line
+from data_tools.rows import Bad
+from data_tools.tokenizer import vocabulary_size
+
+# What one row gives: its records, what decides their side of the validation split, and what to count.
+Encoded = tuple[list[Line], bytes, dict[str, int]]
+Encoder = Callable[[list[Any]], list[Encoded | Bad]]
+
+UNKNOWN, EMPTY = "unknown tokens", "empty documents"
+_NOTHING: Encoded = ([], b"", {EMPTY: 1})
+
+
+def make_encoder(kind: str, tokenizer: Any, options: BuildOptions) -> tuple[Encoder, ChatInfo | None]:
+    if kind == TEXT:
+        return TextEncoder(tokenizer), None
+    if kind == CHAT:
+        chats = ChatsEncoder(tokenizer, options)
+        return chats, chats.encoder.info
+    return TokensEncoder(tokenizer), None
+
+
+class TextEncoder:
+    def __init__(self, tokenizer: Any) -> None:
+        self.backend, self.unknown = tokenizer.backend_tokenizer, tokenizer.unk_token_id
+
+    def __call__(self, rows: list[Any]) -> list[Encoded | Bad]:
+        texts = [row if isinstance(row, str) else "" for row in rows]
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        results: list[Encoded | Bad] = []
+        for row, encoding in zip(rows, encodings, strict=True):
+            if isinstance(row, Bad):
+                results.append(row)
+            elif (ids := encoding.ids) and not row.isspace():
+                line = text_line(ids)
+                results.append(([line], line[0], {UNKNOWN: ids.count(self.unknown)}))
+            else:
+                results.append(_NOTHING)
+        return results
+
+
+class _RecordEncoder:
+    def __init__(self, tokenizer: Any) -> None:
+        self.unknown = tokenizer.unk_token_id
+
+    def encode(self, fields: dict[str, Any]) -> Encoded:
+        raise NotImplementedError
+
+    def __call__(self, rows: list[Any]) -> list[Encoded | Bad]:
+        results: list[Encoded | Bad] = []
+        for row in rows:
+            try:
+                results.append(row if isinstance(row, Bad) else self.encode(row))
+            except ValueError as error:
+                results.append(Bad(str(error)))
+        return results
+
+
+class ChatsEncoder(_RecordEncoder):
+    def __init__(self, tokenizer: Any, options: BuildOptions) -> None:
+        super().__init__(tokenizer)
+        self.encoder = ChatEncoder(tokenizer, options.chat_format, options.max_seq_length)
+
+    def encode(self, fields: dict[str, Any]) -> Encoded:
+        chat = self.encoder.encode(fields)
+        unknown = sum(record["input_ids"].count(self.unknown) for record in chat.records)
+        lines = [encode_record(check_fields(record)) for record in chat.records]
+        return lines, chat.split_key, {**chat.counts, UNKNOWN: unknown}
+
+
+class TokensEncoder(_RecordEncoder):
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer)
+        self.size = vocabulary_size(tokenizer)
+
+    def encode(self, fields: dict[str, Any]) -> Encoded:
+        record = check_fields(fields)
+        ids = record["input_ids"].tolist()
+        if not ids:
+            return _NOTHING
+        line = _, _, max_id, _ = encode_record(record)
+        if max_id >= self.size:
+            raise ValueError(
+                f"token id {max_id} is beyond the vocabulary of {self.size} tokens; "
+                "pass the tokenizer that made these records"
+            )
+        return [line], text_line(ids)[0], {UNKNOWN: ids.count(self.unknown)}

@@ -1,0 +1,30 @@
+"""How large a record may be. Past these limits a reader refuses, instead of filling the memory."""
+
+LONGEST_RECORD = 2**29  # characters; a document of 100 MB fits even when JSON spells it in \u escapes
+DEEPEST_NESTING = 200  # lists and objects within each other
+
+
+def too_long() -> str:
+    return (
+        f"a record longer than the limit of {LONGEST_RECORD:,} characters; "
+        "break it up, or leave the file out if it is not a corpus"
+    )
+
+
+def too_deep() -> str:
+    return f"nested deeper than the limit of {DEEPEST_NESTING} levels; mend or remove the record"
+
+
+def check_nesting(value: object) -> None:
+    level = [value]
+    for _ in range(DEEPEST_NESTING):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, dict | list)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+        if not level:
+            return
+    raise ValueError(too_deep())

@@ -1,0 +1,67 @@
+"""Writes lines into shards of bounded size, each with its table, in a build's hidden folder."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+from data_tools.index import Shard, TableWriter, move_table
+from data_tools.records import Line, join_lines
+from data_tools.storage import sync
+
+
+class ShardWriter:
+    """Appends records to a shard until the next one would take it past `shard_size`.
+
+    A record under `min_tokens` waits, and is joined with those that follow by the ids in `glue`.
+    """
+
+    def __init__(self, folder: Path, shard_size: int, min_tokens: int, glue: list[int]) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.shard_size, self.min_tokens, self.glue = folder, shard_size, min_tokens, glue
+        self.shards: list[Shard] = []
+        self.waiting: list[Line] = []
+        self._waiting_tokens = 0
+        self._open: tuple[BinaryIO, TableWriter] | None = None
+
+    def add(self, line: Line) -> None:
+        if not self.min_tokens:
+            return self._write(line)
+        self._waiting_tokens += line[1] + (len(self.glue) if self.waiting else 0)
+        self.waiting.append(line)
+        if self._waiting_tokens >= self.min_tokens:
+            self._write_waiting()
+
+    def _write_waiting(self) -> None:
+        if self.waiting:
+            self._write(join_lines(self.waiting, self.glue))
+            self.waiting, self._waiting_tokens = [], 0
+
+    def _write(self, line: Line) -> None:
+        if self._open and self._open[1].bytes + len(line[0]) > self.shard_size:
+            self._end_shard()
+        if not self._open:
+            path = self.folder / f"shard-{len(self.shards):05d}.jsonl"
+            self._open = path.open("wb"), TableWriter(path.with_suffix(".idx"))
+        file, table = self._open
+        file.write(line[0])
+        table.add(*line)
+
+    def _end_shard(self) -> None:
+        if self._open:
+            (file, table), self._open = self._open, None
+            file.close()
+            sync(Path(file.name))
+            self.shards.append(table.finish(Path(file.name)))
+
+    def finish(self) -> None:
+        self._write_waiting()
+        self._end_shard()
+
+    def move_to(self, folder: Path) -> tuple[Shard, ...]:
+        """Under names that follow from their content, so that they overwrite no other build's shards."""
+        folder.mkdir(exist_ok=True)
+        moved = []
+        for shard in self.shards:
+            path = shard.path.replace(folder / f"{shard.path.stem}-{shard.sha256[:8]}.jsonl")
+            moved.append(move_table(replace(shard, path=path), path.with_suffix(".idx")))
+        return tuple(moved)
