@@ -1,4 +1,7 @@
-"""Makes a Config from the command line and a `--config` file, checking every value once."""
+"""Makes a Config from the command line and the settings files, checking every value once.
+
+Flags override `--config`, which overrides `--train_args_file`, which overrides the defaults.
+"""
 
 import argparse
 import difflib
@@ -11,90 +14,179 @@ from typing import Any
 from data_tools.arguments import Parser
 from data_tools.errors import ShardloopError
 from data_tools.storage import read_json
-from trainer.config import Config
+from trainer.config import READING, SFT_DEFAULTS, SFT_LORA_LR, Config
+from trainer.train_args import translate
 
 SETTINGS = {setting.name: setting for setting in fields(Config) if setting.metadata}
+_PRETRAIN_ONLY = {
+    "task",
+    "mlm_probability",
+    "stride",
+    "isolate_documents",
+    "documents",
+    "text_field",
+    "min_tokens",
+}
 _RIVALS = [  # two ways to say one thing
     ("max_steps", "epochs"),
     ("grad_accum", "global_batch_size"),
     ("warmup_ratio", "warmup_steps"),
     ("model_config", "model_name_or_path"),
+    ("shards_index", "train_file"),
+    ("eval_index", "valid_file", "valid_fraction"),
 ]
 
 
-def parse_config(argv: list[str] | None = None) -> Config:
-    flags = vars(_make_parser().parse_args(argv))
-    path = flags.pop("config", None)
-    stored = _read_settings(path) if path else {}
-    for pair in _RIVALS:
-        for source, place in ((flags, ""), (stored, f"{path}: ")):
-            if source.keys() >= set(pair):
-                raise ShardloopError(f"{place}--{pair[0]} and --{pair[1]} set the same thing; give only one")
-        if flags.keys() & set(pair):
-            stored = {name: value for name, value in stored.items() if name not in pair}
-    values = stored | flags
+def parse_config(argv: list[str] | None = None, sft: bool = False) -> Config:
+    parser = _make_parser(sft)
+    flags = vars(parser.parse_args(argv))
+    ours, theirs = flags.pop("config", None), flags.pop("train_args_file", None)
+    given: dict[str, Any] = {}
+    defaults, notices = dict(SFT_DEFAULTS) if sft else {}, []
+    if theirs:
+        translated = translate(_read_object(theirs), theirs, sft)
+        defaults, notices = _override(defaults, translated.defaults), translated.notices
+        given = _override(given, _converted(translated.settings, theirs, sft), f"{theirs}: ")
+    if ours:
+        given = _override(given, _read_settings(ours, sft), f"{ours}: ")
+    given = _override(given, flags)
+    if sft and given.get("lora_rank") and not theirs:
+        defaults["lr"] = SFT_LORA_LR
+
+    values = _override(defaults, given)
     values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
     values["tokenizer_dir"] = values.get("tokenizer_dir") or values.get("model_name_or_path", "")
-    for name in ("shards_index", "tokenizer_dir", "output_dir"):
-        if not values.get(name):
-            raise ShardloopError(f"--{name} is required (see `python -m trainer.pretrain --help`)")
     if values.get("show_step"):  # it may run beside the training, whose GPU has no memory to spare
         values["device"] = "cpu"
-    config = Config(**values, given=frozenset(stored | flags))
-    if config.min_lr > config.lr:
-        raise ShardloopError(f"--min_lr {config.min_lr} is above --lr {config.lr}; lower it")
+    config = Config(**values, given=frozenset(given), notices=tuple(notices))
+    _check_required(config, parser.prog)
+    _check_together(config)
     return config
 
 
-def _make_parser() -> Parser:
+def _override(lower: dict[str, Any], higher: dict[str, Any], place: str = "") -> dict[str, Any]:
+    for rivals in _RIVALS:
+        if len(named := [name for name in rivals if name in higher]) > 1:
+            raise ShardloopError(f"{place}--{named[0]} and --{named[1]} set the same thing; give only one")
+        if named:
+            lower = {name: value for name, value in lower.items() if name not in rivals}
+    return lower | higher
+
+
+def _check_required(config: Config, program: str) -> None:
+    required = {  # a hook may give any of the first three
+        "--train_file or --shards_index": config.train_file or config.shards_index or config.hooks,
+        "--model_name_or_path": config.task != "sft"
+        or config.model_name_or_path
+        or config.model_config
+        or config.hooks,
+        "--tokenizer_dir": config.tokenizer_dir or config.hooks,
+        "--output_dir": config.output_dir,
+    }
+    for name, value in required.items():
+        if not value:
+            raise ShardloopError(f"{name} is required (see `{program} --help`)")
+
+
+def _check_together(config: Config) -> None:
+    """A setting that would be passed over is refused, as its user expects something of it."""
+    reading = [name for name, setting in SETTINGS.items() if setting.metadata["group"] == READING]
+    needs = [
+        (reading, config.train_file or config.valid_file, "--train_file; shards are read as they were built"),
+        (["valid_fraction", "max_records"], config.train_file, "--train_file"),
+        (["stride", "isolate_documents"], config.causal, "--task clm"),
+        (["mlm_probability"], not config.causal, "--task mlm"),
+        (["lora_alpha", "lora_dropout"], config.lora_rank or "lora_rank" in config.given, "--lora_rank"),
+    ]
+    for names, is_met, need in needs:
+        for name in names if not is_met else ():
+            if name in config.given and getattr(config, name) != SETTINGS[name].default:
+                raise ShardloopError(f"--{name} has no effect without {need}")
+    if config.freeze_body and config.lora_rank:
+        raise ShardloopError("--freeze_body and --lora_rank each choose what is trained; give only one")
+    if config.min_lr > config.lr:
+        raise ShardloopError(f"--min_lr {config.min_lr} is above --lr {config.lr}; lower it")
+
+
+def _settings_of(sft: bool) -> list[str]:
+    return [name for name in SETTINGS if name not in (_PRETRAIN_ONLY if sft else {"chat_format"})]
+
+
+def _make_parser(sft: bool) -> Parser:
+    module = "trainer.sft" if sft else "trainer.pretrain"
+    inputs = "--model_name_or_path M --train_file F" if sft else "--shards_index I --tokenizer_dir T"
+    job = "Tune a causal language model on chats" if sft else "Pretrain a masked or causal language model"
     parser = Parser(
-        prog="python -m trainer.pretrain",
-        usage="torchrun --nproc_per_node N -m trainer.pretrain --shards_index I --tokenizer_dir T "
-        "--output_dir O [...]",
-        description="Pretrain a masked language model. The same command, run again, continues the run.",
+        prog=f"python -m {module}",
+        usage=f"torchrun --nproc_per_node N -m {module} {inputs} --output_dir O [...]",
+        description=f"{job}. The same command, run again, continues the run.",
         argument_default=argparse.SUPPRESS,
     )
-    parser.add_argument(
-        "--config", type=Path, metavar="FILE", help="JSON with these names; flags override it"
-    )
+    add = parser.add_argument
+    add("--config", type=Path, metavar="FILE", help="JSON with these names; flags override it")
+    add("--train_args_file", type=Path, metavar="FILE", help="JSON with Firefly's or Trainer's names")
+    defaults = {name: setting.default for name, setting in SETTINGS.items()}
+    if sft:
+        defaults = _override(defaults, SFT_DEFAULTS)
     groups: dict[str, Any] = {}
-    for name, setting in SETTINGS.items():
-        options = dict(setting.metadata)
+    for name in _settings_of(sft):
+        options = dict(SETTINGS[name].metadata)
         group = options.pop("group")
         if group not in groups:
             groups[group] = parser.add_argument_group(group)
         if options["type"] is bool:
             options = {"help": options["help"], "action": "store_true"}
-        elif setting.default:
-            options["help"] += f" (default: {setting.default})"
+        elif defaults.get(name):
+            options["help"] += f" (default: {defaults[name]})"
         groups[group].add_argument(f"--{name}", **options)
     return parser
 
 
-def _read_settings(path: Path) -> dict[str, Any]:
-    document = read_json(path)
-    if not isinstance(document, dict):
-        raise ShardloopError(f'{path}: must hold one JSON object, such as {{"lr": 0.0002}}')
-    settings = {}
-    for name, value in document.items():
-        if name not in SETTINGS:
-            close = difflib.get_close_matches(name.strip("- ").lower(), SETTINGS, n=1)
-            advice = f'did you mean "{close[0]}"?' if close else "the names are those of `--help`"
-            raise ShardloopError(f"{path}: {json.dumps(name)} is not a setting; {advice}")
-        if value is not None:
-            try:
-                settings[name] = _convert(value, SETTINGS[name].metadata)
-            except argparse.ArgumentTypeError as error:
-                raise ShardloopError(f'{path}: "{name}" {error}') from error
-    # A recipe and its model file travel together.
-    if "model_config" in settings and (beside := path.parent / settings["model_config"]).exists():
-        settings["model_config"] = beside
+def _read_object(path: Path) -> dict[str, Any]:
+    if not isinstance(document := read_json(path), dict):
+        raise ShardloopError(f'{path}: must hold one JSON object, such as {{"seed": 1}}')
+    return document
+
+
+def _read_settings(path: Path, sft: bool) -> dict[str, Any]:
+    document = _read_object(path)
+    if unknown := [name for name in document if name not in SETTINGS]:
+        close = difflib.get_close_matches(unknown[0].strip("- ").lower(), SETTINGS, n=1)
+        advice = f'did you mean "{close[0]}"?' if close else "the names are those of `--help`"
+        raise ShardloopError(f"{path}: {json.dumps(unknown[0])} is not a setting; {advice}")
+    settings = _converted(
+        {name: (name, value) for name, value in document.items() if value is not None}, path, sft
+    )
+    for name in ("model_config", "hooks"):  # a recipe and these files travel together
+        if name in settings and (beside := path.parent / settings[name]).exists():
+            settings[name] = beside
     return settings
+
+
+def _converted(settings: dict[str, tuple[str, Any]], path: Path, sft: bool) -> dict[str, Any]:
+    """`settings` has, for each of our names, the key that the file used and its value."""
+    values = {}
+    for name, (key, value) in settings.items():
+        if name not in _settings_of(sft):
+            raise ShardloopError(
+                f'{path}: "{key}" is for `-m trainer.{"pretrain" if sft else "sft"}`; run that'
+            )
+        try:
+            values[name] = _convert(value, SETTINGS[name].metadata)
+        except argparse.ArgumentTypeError as error:
+            raise ShardloopError(f'{path}: "{key}" {error}') from error
+    return values
 
 
 def _convert(value: Any, options: Mapping[str, Any]) -> Any:
     """A JSON value passes the check that its flag would."""
-    if "nargs" in options:
+    if options.get("nargs") == "+":
+        if (items := value if isinstance(value, list) else [value]) and all(
+            isinstance(i, str) for i in items
+        ):
+            return [options["type"](item) for item in items]
+        wanted = "a path, or a list of paths"
+    elif "nargs" in options:
         if isinstance(value, list) and len(value) == options["nargs"]:
             return [options["type"](str(item)) for item in value]
         wanted = f"a list of {options['nargs']} numbers"

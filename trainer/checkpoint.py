@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 from data_tools.errors import ShardloopError
 from data_tools.index import check_version
 from data_tools.storage import file_checksum, json_checksum, read_json, sync, write_json
-from trainer.model.pretrained import open_model
+from trainer.model.tuning import has_adapter
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, STATE = "checkpoint.json", "trainer_state.pt"
 
 
@@ -69,10 +70,14 @@ def clear_leftovers(output_dir: Path) -> None:
 
 
 def write_model(folder: Path, model: Any, tokenizer: Any, carried: dict[str, torch.Tensor]) -> None:
-    model.save_pretrained(folder, state_dict=model.state_dict() | carried)
+    if has_adapter(model):
+        model.save_pretrained(folder, save_embedding_layers=False)  # "auto" would ask the hub
+        (folder / "README.md").unlink(missing_ok=True)  # an empty form
+    else:
+        model.save_pretrained(folder, state_dict=model.state_dict() | carried)
     tokenizer.save_pretrained(folder)
     for weights in folder.glob("*.safetensors"):  # written for their owner alone, whatever the umask
-        shutil.copymode(folder / "config.json", weights)
+        shutil.copymode(folder / "tokenizer_config.json", weights)
 
 
 def write_state(folder: Path, checkpoint: Checkpoint, state: dict[str, Any]) -> None:
@@ -121,15 +126,26 @@ def _fault(file: Path, written: dict[str, Any]) -> str | None:
     return None
 
 
-def load_checkpoint(checkpoint: Checkpoint, model: Any) -> dict[str, Any]:
-    """Puts the weights into `model` and returns the trainer's state. Both are read on the CPU."""
-    # Through transformers, which may store weights under other names than the model's own.
-    saved, report = open_model(str(checkpoint.path))
-    if report["missing_keys"]:
-        raise ShardloopError(
-            f"{checkpoint.path}: this transformers finds no {min(report['missing_keys'])} in it; "
-            "continue with the version that run.json names"
+def load_weights(checkpoint: Checkpoint, model: Any) -> None:
+    """Through transformers or peft, which may store weights under other names than the model's own."""
+    if has_adapter(model):
+        from peft import set_peft_model_state_dict
+
+        report = set_peft_model_state_dict(model, load_file(checkpoint.path / "adapter_model.safetensors"))
+        missing = {name for name, p in model.named_parameters() if p.requires_grad} & set(report.missing_keys)
+    else:
+        saved, report = type(model).from_pretrained(
+            checkpoint.path, dtype=torch.float32, output_loading_info=True
         )
-    model.load_state_dict(saved.state_dict())
-    del saved
+        if not (missing := report["missing_keys"]):
+            model.load_state_dict(saved.state_dict())
+    if missing:
+        raise ShardloopError(
+            f"{checkpoint.path}: the installed libraries find no {min(missing)} in it; "
+            "continue with the versions that run.json names"
+        )
+
+
+def load_state(checkpoint: Checkpoint) -> dict[str, Any]:
+    """On the CPU, so that resuming needs no more of a GPU than training does."""
     return torch.load(checkpoint.path / STATE, map_location="cpu", weights_only=True)

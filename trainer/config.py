@@ -9,8 +9,33 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from data_tools.arguments import below_one, natural, non_negative, positive, positive_int, probability, share
+from data_tools.arguments import (
+    below_one,
+    natural,
+    non_negative,
+    positive,
+    positive_int,
+    probability,
+    share,
+)
 from data_tools.inputs import expand_home
+
+READING = "reading --train_file and --valid_file"
+
+# What `trainer.sft` does otherwise. Adapters start at zero, and need a higher rate than trained weights.
+SFT_DEFAULTS = {
+    "task": "sft",
+    "text_field": "",
+    "epochs": 3,
+    "batch_size": 8,
+    "lr": 5e-5,
+    "weight_decay": 0.0,
+} | {
+    "schedule": "cosine",
+    "log_every": 10,
+    "save_every": 500,
+}
+SFT_LORA_LR = 2e-4
 
 
 def _setting(default: Any, group: str, help: str, type: Any = str, **options: Any) -> Any:
@@ -21,6 +46,18 @@ def _path(text: str) -> Path:
     if not text.strip():
         raise argparse.ArgumentTypeError("must be a path, and is empty")
     return expand_home(text)
+
+
+def _input(text: str) -> str:
+    return str(_path(text))
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{name!r} is unknown; try utf-8, cp1252 or gb18030") from None
+    return name
 
 
 def _duration(text: str) -> int:
@@ -39,26 +76,58 @@ def _device(text: str) -> str:
 
 @dataclass(frozen=True)
 class Config:
-    shards_index: str = _setting("", "data", "an index, or a list, folder or glob of token shards (required)")
+    shards_index: str = _setting("", "data", "an index, or a list, folder or glob of token shards")
+    train_file: tuple[str, ...] = _setting(
+        (),
+        "data",
+        "instead of --shards_index: raw files, folders or globs",
+        _input,
+        nargs="+",
+        metavar="INPUT",
+    )
     tokenizer_dir: str = _setting("", "data", "the tokenizer (default: that of --model_name_or_path)")
     cache_dir: Path | None = _setting(
-        None, "data", "for indexes made at start (default: OUTPUT_DIR/cache)", _path
+        None, "data", "for shards and indexes made at start (default: OUTPUT_DIR/cache)", _path
     )
     shuffle_buffer: int = _setting(10_000, "data", "records that are shuffled together", natural)
     num_workers: int = _setting(4, "data", "loader processes of each rank, at most one a core", natural)
 
-    task: str = _setting("mlm", "task", "what to learn", choices=["mlm"])
+    documents: str = _setting(
+        "auto", READING, "what one document is in plain text", choices=["auto", "line", "paragraph", "file"]
+    )
+    text_field: str = _setting("text", READING, "the field of a record that holds its text")
+    min_tokens: int = _setting(0, READING, "join short neighbours up to this length", natural)
+    chat_format: str = _setting("auto", READING, "the tokenizer's template, a layout's name or a .jinja file")
+    encoding: str = _setting("utf-8", READING, "of files without a byte-order mark", _encoding)
+    on_bad: str = _setting("error", READING, "what to do with a bad record", choices=["error", "skip"])
+    max_records: int | None = _setting(None, READING, "of --train_file, read no more than this", positive_int)
+    valid_fraction: float = _setting(0.0, READING, "of --train_file, hold this share out", below_one)
+
+    task: str = _setting("mlm", "task", "masked or causal language modelling", choices=["mlm", "clm"])
     seed: int = _setting(42, "task", "decides the first weights, the order, masks and dropout", natural)
     mlm_probability: float = _setting(0.15, "task", "share of tokens to predict", probability)
     max_seq_length: int = _setting(
         0, "task", "longer records are cut into several (default: the model's, at most 2048)", positive_int
     )
+    stride: int = _setting(
+        0, "task", "clm: tokens from one sequence's start to the next (default: their length)", positive_int
+    )
+    isolate_documents: bool = _setting(False, "task", "clm: attend only within each document", bool)
 
     model_config: Path | None = _setting(
         None, "model", "a transformers config.json to start afresh from", _path
     )
     model_name_or_path: str = _setting("", "model", "a pretrained model to continue from")
     max_position_embeddings: int = _setting(512, "model", "positions of a new model", positive_int)
+    trust_remote_code: bool = _setting(False, "model", "run the code that comes with a model", bool)
+    gradient_checkpointing: bool = _setting(False, "model", "recompute activations, to save memory", bool)
+    freeze_body: bool = _setting(False, "model", "train only the head, positions and embedding norm", bool)
+    lora_rank: int = _setting(0, "model", "train LoRA adapters of this rank, and not the weights", natural)
+    lora_alpha: float = _setting(
+        0, "model", "their scale, times their rank (default: twice the rank)", positive
+    )
+    lora_dropout: float = _setting(0.0, "model", "of their input", below_one)
+    hooks: Path | None = _setting(None, "model", "a Python file of functions that the run calls", _path)
 
     max_steps: int = _setting(100_000, "length", "optimiser updates in the run", positive_int)
     epochs: int | None = _setting(
@@ -106,6 +175,9 @@ class Config:
     eval_index: str = _setting(
         "", "validation", "as --shards_index (default: the split that `build` held out)"
     )
+    valid_file: tuple[str, ...] = _setting(
+        (), "validation", "instead of --eval_index: as --train_file", _input, nargs="+", metavar="INPUT"
+    )
     eval_every: int = _setting(
         0, "validation", "in steps, and at the last (default: --save_every)", positive_int
     )
@@ -126,6 +198,15 @@ class Config:
     show_step: int | None = _setting(None, "looking", "print the text of this step and exit", positive_int)
 
     given: frozenset[str] = frozenset()  # the names that the user set
+    notices: tuple[str, ...] = ()  # about the user's files, to be logged once there is a log
+
+    @property
+    def causal(self) -> bool:
+        return self.task != "mlm"  # but clm, or sft
+
+    @property
+    def cache(self) -> Path:
+        return self.cache_dir or self.output_dir / "cache"
 
     @property
     def only_looks(self) -> bool:

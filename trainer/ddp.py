@@ -16,19 +16,19 @@ from torch.nn.utils import clip_grad_norm_
 from trainer.config import Config
 from trainer.data.batch import Batch
 from trainer.distributed import Ranks
+from trainer.engine import add_up
 from trainer.model.objective import Objective
-from trainer.optim import load_state_by_name, make_optimizer, make_scheduler, state_by_name
+from trainer.optim import load_state_by_name, make_optimizer, state_by_name
 from trainer.run import DTYPES, StepResult
 
 
 class DDPEngine:
-    def __init__(self, objective: Objective, config: Config, ranks: Ranks, filler: Batch) -> None:
+    def __init__(self, objective: Objective, config: Config, ranks: Ranks, filler: Batch, own: Any) -> None:
         self.ranks = ranks
         self.model = DistributedDataParallel(
             objective, find_unused_parameters=objective.has_unused_parameters
         )
-        self.optimizer = make_optimizer(objective.model, config)
-        self.scheduler = make_scheduler(self.optimizer, config)
+        self.optimizer, self.scheduler = make_optimizer(objective.model, config, own)  # `own` is a hook's
         self.max_grad_norm = config.max_grad_norm or math.inf
 
         # The weights stay in fp32; autocast runs the matrix products in half precision. fp16 has so
@@ -40,8 +40,8 @@ class DDPEngine:
         # DDP regroups the gradients after its first backward pass, which changes the order of their
         # sums. With that pass spent here, a resumed run adds in the same order as an unbroken one.
         with self.autocast():
-            loss_sum = self.model(filler.to(ranks.device))
-        loss_sum.backward()
+            loss_sums = self.model(filler.to(ranks.device))
+        loss_sums.sum().backward()
         self.optimizer.zero_grad()
 
     def autocast(self) -> torch.autocast:
@@ -55,14 +55,14 @@ class DDPEngine:
         (labels,) = self.ranks.sum(sum(batch.label_count for batch in micro_batches))  # ranks wait here
         weight = self.ranks.count / max(labels, 1)
 
-        loss_sums = []
+        losses = []
         for batch in micro_batches:
             # Gradients add up locally, and cross the network once, during the last backward pass.
             with nullcontext() if batch is micro_batches[-1] else self.model.no_sync():
                 with self.autocast():
-                    loss_sum = self.model(batch)
-                self.scaler.scale(loss_sum * weight).backward()
-            loss_sums.append(loss_sum.detach())
+                    loss_sums = self.model(batch)  # (2,): of the labels, and of an MoE's balance
+                self.scaler.scale(loss_sums.sum() * weight).backward()
+            losses.append(loss_sums.detach())
 
         # From here on all ranks hold the same gradient, so they decide alike without talking.
         self.scaler.unscale_(self.optimizer)  # the clipping threshold is in true units
@@ -76,16 +76,15 @@ class DDPEngine:
         self.scheduler.step()
         self.optimizer.zero_grad()
 
-        tokens = sum(batch.token_count for batch in micro_batches)
-        loss_total, token_total = self.ranks.sum(torch.stack(loss_sums).sum().item(), tokens)
+        loss_sum, balance_sum, tokens = add_up(self.ranks, micro_batches, losses)
         scale = self.scaler.get_scale() if self.scaler.is_enabled() else None
-        return StepResult(loss_total, int(labels), int(token_total), lr, grad_norm, scale)
+        return StepResult(loss_sum, balance_sum, tokens, labels, lr, grad_norm, scale)
 
     @torch.no_grad()
     def loss_sum(self, batch: Batch) -> Tensor:
         """For validation. It bypasses DDP, as there is no gradient to share."""
         with self.autocast():
-            return self.model.module(batch)
+            return self.model.module(batch)[0]
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -2,10 +2,10 @@
 
 from trainer.data.loader import Loader
 from trainer.data.steps import Steps
-from trainer.ddp import DDPEngine
+from trainer.engine import Engine
 
 
-def evaluate(engine: DDPEngine, valid: Steps, workers: int) -> float | None:
+def evaluate(engine: Engine, valid: Steps, workers: int) -> float | None:
     """None if the split has no labels. Always reads epoch 1, so that the masks are always the same."""
     loss_sum, labels = 0.0, 0
     engine.model.eval()

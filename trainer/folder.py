@@ -79,7 +79,7 @@ def prepare_folder(config: Config, ranks: Ranks, past: Past, identity: dict[str,
             _set_aside(path, "superseded")
     (folder / "results.json").unlink(missing_ok=True)
 
-    settings = {name: value for name, value in asdict(config).items() if name != "given"}
+    settings = {name: value for name, value in asdict(config).items() if name not in ("given", "notices")}
     record = {
         "settings": json.loads(json.dumps(settings, default=str)),
         "ranks": ranks.count,
@@ -102,7 +102,7 @@ def _set_aside(path: Path, why: str) -> None:
 
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    for package in ("shardloop", "torch", "transformers", "tokenizers", "numpy"):
+    for package in ("shardloop", "torch", "transformers", "tokenizers", "numpy", "peft", "deepspeed"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return versions

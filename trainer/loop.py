@@ -5,8 +5,9 @@ branch alone, it would wait for ever in that branch's collective.
 """
 
 from trainer.data.loader import Loader
-from trainer.ddp import DDPEngine
+from trainer.engine import Engine
 from trainer.evaluate import evaluate
+from trainer.hooks import Hooks
 from trainer.metrics import Meter
 from trainer.plan import Plan
 from trainer.run import Run
@@ -15,9 +16,10 @@ from trainer.show import divergence
 from trainer.stopping import agree_to_stop, steps_left, stop_on_signals
 
 
-def train(run: Run, plan: Plan, engine: DDPEngine, meter: Meter, saver: Saver) -> None:
+def train(run: Run, plan: Plan, engine: Engine, meter: Meter, saver: Saver, hooks: Hooks) -> None:
     config = run.config
     stop_on_signals(run)
+    hooks.tell("before_train", run)
 
     # A step's data follows from its number, so resuming is only a later start of this range.
     with Loader(plan.train, steps_left(run), config.num_workers, run.ranks.device) as loader, meter:
@@ -28,16 +30,21 @@ def train(run: Run, plan: Plan, engine: DDPEngine, meter: Meter, saver: Saver) -
             except FloatingPointError:
                 raise divergence(plan, run.step) from None
 
-            stopping = agree_to_stop(run)
-            milestone = run.finished or (config.epochs and run.step % run.steps_per_epoch == 0)
-
+            milestone = run.finished or (config.epochs and run.ends_epoch)
             if run.step % config.log_every == 0 or run.finished:
                 meter.log(loader.waited)
             if plan.valid and (run.step % config.eval_every == 0 or milestone):
                 meter.log_validation(evaluate(engine, plan.valid, config.num_workers))
+
+            hooks.tell("on_step_end", run)
+            if run.ends_epoch:
+                hooks.tell("on_epoch_end", run)
+
+            stopping = agree_to_stop(run)
             if run.step % config.save_every == 0 or milestone or stopping:
                 saver.save()
             if stopping:
                 break
 
     saver.finish()
+    hooks.tell("after_train", run)

@@ -32,6 +32,7 @@ class Totals:
     skipped_steps: int = 0
     seconds: float = 0.0  # of training, over all starts
     pending_loss_sum: float = 0.0  # since the last line
+    pending_balance_sum: float = 0.0
     pending_labels: int = 0
     loss: float | None = None  # on the last line
     eval_loss: float | None = None
@@ -58,13 +59,15 @@ class Meter:
 
     def add(self, result: StepResult) -> None:
         totals, self._latest = self.totals, result
-        totals.tokens += result.tokens
-        totals.labels += result.labels
+        totals.tokens += int(result.tokens)
+        totals.labels += int(result.labels)
+        self.run.loss = result.loss_sum / result.labels if result.labels else None
         now = time.perf_counter()
         totals.seconds, self._counted_to = totals.seconds + now - self._counted_to, now
         if math.isfinite(result.loss_sum):
             totals.pending_loss_sum += result.loss_sum
-            totals.pending_labels += result.labels
+            totals.pending_balance_sum += result.balance_sum
+            totals.pending_labels += int(result.labels)
         if not math.isfinite(result.grad_norm):
             totals.skipped_steps += 1
             log.warning(
@@ -77,7 +80,8 @@ class Meter:
         """`waited` is the time that this process has spent waiting for data so far."""
         totals, result, now = self.totals, self._latest, time.perf_counter()
         totals.loss = totals.pending_loss_sum / totals.pending_labels if totals.pending_labels else None
-        totals.pending_loss_sum, totals.pending_labels = 0.0, 0
+        balance = totals.pending_balance_sum / max(totals.pending_labels, 1)
+        totals.pending_loss_sum, totals.pending_balance_sum, totals.pending_labels = 0.0, 0.0, 0
         if not totals.labels:
             log.warning("no token has had a label so far, so nothing is learnt; look with --show_step 1")
         then, tokens_then, waited_then = self._at_last_line
@@ -100,6 +104,9 @@ class Meter:
             f" | elapsed {line['elapsed']:.1f}s | grad norm {result.grad_norm:.3g}"
             f" | {line['tokens_per_s']:,.0f} tokens/s | epoch {line['epoch']}"
         )
+        if balance:
+            line["balance_loss"] = _finite(balance)
+            text += f" | balance loss {balance:.3g}"
         if result.loss_scale is not None:
             line |= {"loss_scale": result.loss_scale, "skipped_steps": totals.skipped_steps}
             text += f" | loss scale {result.loss_scale:g} | skipped {totals.skipped_steps}"
@@ -112,8 +119,19 @@ class Meter:
         elif finite is None:
             log.warning("step %d: the validation loss is not finite; do not trust this step's model", step)
         self.totals.eval_loss, self.totals.eval_step = finite, step
-        self._write(
-            {"step": step, "eval_loss": finite}, f"validation at step {step} | eval_loss {_shown(loss)}"
+        self.run.eval_loss, perplexity = finite, self._perplexity()
+        text = f"validation at step {step} | eval_loss {_shown(loss)}"
+        if perplexity.get("perplexity"):
+            text += f" | perplexity {perplexity['perplexity']:,.2f}"
+        self._write({"step": step, "eval_loss": finite} | perplexity, text)
+
+    def _perplexity(self) -> dict[str, float | None]:
+        """A masked LM has none: its loss is not that of a text's probability."""
+        loss = self.totals.eval_loss
+        return (
+            {"perplexity": None if loss is None else math.exp(min(loss, 700))}
+            if self.run.config.causal
+            else {}
         )
 
     def _write(self, line: dict[str, Any], text: str) -> None:
@@ -133,6 +151,7 @@ class Meter:
             "steps": self.run.step,
             "loss": totals.loss,
             "eval_loss": totals.eval_loss,
+            **self._perplexity(),
             "tokens": totals.tokens,
             "labels": totals.labels,
             "skipped_steps": totals.skipped_steps,
@@ -144,6 +163,7 @@ class Meter:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.totals = Totals(**state)
+        self.run.eval_loss = self.totals.eval_loss
 
 
 def rewind_metrics(source: Path, destination: Path, step: int) -> None:

@@ -1,24 +1,72 @@
 """The optimiser and its schedule, and their state keyed by parameter name."""
 
+import io
 import math
+import pickle
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
+from data_tools.errors import ShardloopError
 from trainer.config import Config
 
+_OF_THIS_START = {"params", "param_names", "fused", "foreach", "capturable"}  # and not part of the state
 
-def make_optimizer(model: nn.Module, config: Config) -> Optimizer:
-    """AdamW. Matrices decay; biases and the gains of norms, which are the vectors, do not."""
+
+def make_optimizer(model: nn.Module, config: Config, own: Any = None) -> tuple[Optimizer, LRScheduler]:
+    """`own` is what the `get_optimizer` hook returned: nothing, an optimiser, or one and its scheduler."""
+    optimizer, scheduler = _checked(own, model) if own is not None else (_adamw(model, config), None)
+    return optimizer, scheduler or make_scheduler(optimizer, config)
+
+
+def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
+    """Matrices decay; biases and the gains of norms, which are the vectors, do not."""
     named = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
     groups = [
-        {"params": [(name, p) for name, p in named if p.ndim >= 2], "weight_decay": config.weight_decay},
+        {"params": [(name, p) for name, p in named if p.ndim >= 2], "weight_decay": weight_decay},
         {"params": [(name, p) for name, p in named if p.ndim < 2], "weight_decay": 0.0},
     ]
+    return [group for group in groups if group["params"]]
+
+
+def _adamw(model: nn.Module, config: Config) -> Optimizer:
+    groups = decay_groups(model, config.weight_decay)
     return torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, eps=1e-8, fused=True)
+
+
+def _checked(own: Any, model: nn.Module) -> tuple[Optimizer, LRScheduler | None]:
+    optimizer, scheduler = own if isinstance(own, tuple | list) and len(own) == 2 else (own, None)
+    if not isinstance(optimizer, Optimizer) or not isinstance(scheduler, LRScheduler | None):
+        raise ShardloopError("get_optimizer must return a torch optimiser, or one and its scheduler, or None")
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise ShardloopError("get_optimizer: the scheduler is stepped without a metric; return another")
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    for group in optimizer.param_groups:
+        if not names.keys() >= set(group["params"]):
+            raise ShardloopError(
+                "get_optimizer: a parameter is not the model's, so no checkpoint would hold it"
+            )
+        group["param_names"] = [names[parameter] for parameter in group["params"]]
+    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    if left_out := [
+        name for parameter, name in names.items() if parameter.requires_grad and parameter not in held
+    ]:
+        raise ShardloopError(
+            f"get_optimizer leaves out {left_out[0]}, whose gradient would pile up; include it, or freeze it "
+            "in get_model"
+        )
+    try:
+        torch.save([optimizer.state_dict(), scheduler and scheduler.state_dict()], buffer := io.BytesIO())
+        torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        raise ShardloopError(
+            "get_optimizer: its state could not be saved and loaded again; keep only numbers, strings and "
+            "tensors in it (LambdaLR may take any function)"
+        ) from error
+    return optimizer, scheduler
 
 
 def make_scheduler(optimizer: Optimizer, config: Config) -> LambdaLR:
@@ -47,8 +95,15 @@ def state_by_name(optimizer: Optimizer) -> dict[str, Any]:
 
 def load_state_by_name(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     numbers = {name: number for number, name in enumerate(_names(optimizer))}
-    lr = {name: group["lr"] for group in saved["param_groups"] for name in group["params"]}
-    groups = [group | {"lr": lr[group["param_names"][0]]} for group in optimizer.state_dict()["param_groups"]]
+    if unknown := saved["state"].keys() - numbers.keys():
+        raise ShardloopError(
+            f"the checkpoint trained {min(unknown)}, and this run does not; restore its hooks"
+        )
+    options = {name: group for group in saved["param_groups"] for name in group["params"]}
+    groups = []
+    for group in optimizer.state_dict()["param_groups"]:
+        stored = options.get(group["param_names"][0], {}) if group["params"] else {}
+        groups.append(group | {key: stored[key] for key in (group.keys() & stored.keys()) - _OF_THIS_START})
     state = {numbers[name]: state for name, state in saved["state"].items()}
     optimizer.load_state_dict({"state": state, "param_groups": groups})
 

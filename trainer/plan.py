@@ -10,18 +10,19 @@ from typing import Any
 
 import torch
 
-from data_tools.cache import open_index
 from data_tools.errors import ShardloopError
-from data_tools.index import Index
-from data_tools.tokenizer import describe
+from data_tools.index import TEXT, Index
+from data_tools.tokenizer import TokenizerInfo, describe
 from trainer.config import Config
-from trainer.data.checks import check_ids, check_token_types, check_tokenizer
-from trainer.data.order import Order
-from trainer.data.reader import MaskedReader
+from trainer.data.checks import check_ids, check_lengths, check_token_types, separator
+from trainer.data.order import Order, StreamOrder
+from trainer.data.reader import LabelledReader, MaskedReader, Reader, StreamReader
 from trainer.data.steps import Steps
 from trainer.distributed import Ranks
 from trainer.model.loading import StartingModel, longest_sequence
+from trainer.model.tuning import unwrapped
 from trainer.resume import Past, check_same_run
+from trainer.sources import Data
 
 log = logging.getLogger("shardloop")
 
@@ -30,14 +31,9 @@ _VALIDATION_SEED = 0  # not the run's, so that runs with different seeds can be 
 _DECIDING = (  # with the data, the tokenizer and the model, these make a run what it is
     *("seed", "task", "mlm_probability", "max_seq_length", "shuffle_buffer", "global_batch_size"),
     *("max_steps", "lr", "min_lr", "schedule", "warmup_steps", "weight_decay", "max_grad_norm"),
+    *("stride", "isolate_documents", "freeze_body", "lora_rank", "lora_alpha", "lora_dropout"),
 )
 _IN_STEP = ("batch_size", "precision", "epochs", "save_every", "eval_every", "stop_at_step")
-
-
-@dataclass(frozen=True)
-class Data:
-    train: Index
-    valid: Index | None
 
 
 @dataclass(frozen=True)
@@ -47,18 +43,6 @@ class Plan:
     valid: Steps | None
     identity: dict[str, Any]
     arithmetic: dict[str, Any]
-
-
-def open_data(config: Config, tokenizer: Any) -> Data:
-    cache_dir = config.cache_dir or config.output_dir / "cache"
-    train = open_index(config.shards_index, cache_dir)
-    valid_source = config.eval_index or (train.has_valid_split and train.path.parent / "valid" / "index.json")
-    valid = open_index(valid_source, cache_dir) if valid_source else None
-    if not valid and "eval_every" in config.given:
-        raise ShardloopError("--eval_every needs data: pass --eval_index, or build with --valid_fraction")
-    for index in filter(None, (train, valid)):
-        check_tokenizer(index, tokenizer, config.tokenizer_dir)
-    return Data(train, valid)
 
 
 def choose_precision(asked: str, device: torch.device) -> str:
@@ -81,16 +65,23 @@ def make_plan(
     for index in filter(None, (data.train, data.valid)):
         check_ids(index, info.size)  # the model's vocabulary is never smaller
         check_token_types(index, getattr(start.model.config, "type_vocab_size", None))
-    global_batch_size = _global_batch_size(config, ranks, past)
-    max_length = _max_seq_length(config, longest_sequence(start.model))
+    global_batch_size, max_length = (
+        _global_batch_size(config, ranks, past),
+        max_seq_length(config, start.model),
+    )
+    config = replace(config, max_seq_length=max_length, stride=config.stride or max_length * config.causal)
+    if config.stride > max_length:
+        raise ShardloopError(
+            f"--stride {config.stride} would skip tokens; give at most the length, {max_length}"
+        )
 
-    def steps(index: Index, seed: int, window: int, shuffled: bool) -> Steps:
-        reader = MaskedReader(index, info, max_length, config.mlm_probability, seed)
-        order = Order(index, reader.pieces, seed, window, shuffle_blocks=shuffled)
+    def steps(index: Index, config: Config, shuffled: bool) -> Steps:
+        order, reader = _task(index, config, tokenizer, info, shuffled)
         return Steps(order, reader, global_batch_size, config.batch_size, ranks.rank, ranks.count)
 
-    train = steps(data.train, config.seed, config.shuffle_buffer, shuffled=True)
-    valid = steps(data.valid, _VALIDATION_SEED, 0, shuffled=False) if data.valid else None
+    train = steps(data.train, config, shuffled=True)
+    unshuffled = replace(config, seed=_VALIDATION_SEED, shuffle_buffer=0, stride=max_length)
+    valid = steps(data.valid, unshuffled, shuffled=False) if data.valid else None
     max_steps = config.epochs * train.per_epoch if config.epochs else config.max_steps
     warmup = round(config.warmup_ratio * max_steps) if config.warmup_steps is None else config.warmup_steps
     if warmup > max_steps:
@@ -99,7 +90,6 @@ def make_plan(
         )
     config = replace(
         config,
-        max_seq_length=max_length,
         global_batch_size=global_batch_size,
         grad_accum=-(-global_batch_size // (config.batch_size * ranks.count)),
         max_steps=max_steps,
@@ -107,6 +97,7 @@ def make_plan(
         eval_every=config.eval_every or config.save_every,
         num_workers=min(config.num_workers, _cores()),
         device=ranks.device.type,
+        lora_alpha=config.lora_alpha or 2 * config.lora_rank,
     )
 
     identity = {name: getattr(config, name) for name in _DECIDING} | {"betas": list(config.betas)}
@@ -128,13 +119,32 @@ def _global_batch_size(config: Config, ranks: Ranks, past: Past) -> int:
     return config.global_batch_size or past.global_batch_size or implied
 
 
-def _max_seq_length(config: Config, limit: int | None) -> int:
+def max_seq_length(config: Config, model: Any) -> int:
+    limit = longest_sequence(unwrapped(model))
     if limit is not None and config.max_seq_length > limit:
         raise ShardloopError(
             f"--max_seq_length {config.max_seq_length} is more than the model's {limit} positions; "
             "lower it, or give a new model more with --max_position_embeddings"
         )
+    if config.causal and config.max_seq_length == 1:
+        raise ShardloopError("--max_seq_length 1 leaves no next token to predict; raise it")
     return config.max_seq_length or min(limit or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
+
+
+def _task(
+    index: Index, config: Config, tokenizer: Any, info: TokenizerInfo, shuffled: bool
+) -> tuple[Order, Reader]:
+    length, shuffling = config.max_seq_length, (config.seed, config.shuffle_buffer, shuffled)
+    if config.causal and index.kind == TEXT:
+        stream = StreamOrder(index, length, config.stride, *shuffling)
+        return stream, StreamReader(stream, separator(tokenizer), config.isolate_documents)
+    reader: MaskedReader | LabelledReader
+    if config.causal:
+        check_lengths(index, length)
+        reader = LabelledReader(index, length, config.stride)
+    else:
+        reader = MaskedReader(index, info, length, config.mlm_probability, config.seed)
+    return Order(index, reader.pieces, *shuffling), reader
 
 
 def _cores() -> int:

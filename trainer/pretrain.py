@@ -1,4 +1,4 @@
-"""Pretrains a masked language model: `torchrun --nproc_per_node 8 -m trainer.pretrain --help`.
+"""Pretrains a language model: `torchrun --nproc_per_node 8 -m trainer.pretrain --help`.
 
 torchrun starts this file once for each rank. It wires the parts together; loop.py then runs the
 steps, and ddp.py is one step.
@@ -14,16 +14,18 @@ from trainer.config import Config
 from trainer.ddp import DDPEngine
 from trainer.distributed import Ranks, connect
 from trainer.folder import claim_folder, prepare_folder
+from trainer.hooks import Hooks
 from trainer.logs import log_to_console
 from trainer.loop import train
 from trainer.metrics import Meter
-from trainer.model.loading import load_masking_tokenizer, load_model
+from trainer.model.loading import load_model
 from trainer.model.probe import choose_objective
-from trainer.plan import choose_precision, make_plan, open_data
+from trainer.plan import choose_precision, make_plan, max_seq_length
 from trainer.resume import find_past
 from trainer.run import DTYPES, Run
 from trainer.saving import Saver
 from trainer.show import describe_plan, describe_step
+from trainer.sources import open_data, open_tokenizer
 
 log = logging.getLogger("shardloop")
 
@@ -32,20 +34,24 @@ def pretrain(config: Config, ranks: Ranks) -> None:
     started = time.monotonic()
     log_to_console(ranks.is_main)
     with claim_folder(config, ranks):
-        tokenizer = load_masking_tokenizer(config.tokenizer_dir)
-        data = open_data(config, tokenizer)
+        for notice in config.notices:
+            log.warning("%s", notice)
+        hooks = Hooks(config.hooks)
         past = ranks.from_main(lambda: find_past(config))
+        tokenizer = open_tokenizer(config, hooks)
+        start = load_model(config, tokenizer, hooks.get)
+        data = open_data(config, tokenizer, max_seq_length(config, start.model), hooks)
 
-        # The objective is the model with its loss: a module from a micro-batch to one number.
-        start = load_model(config, tokenizer)
+        # The objective is the model with its loss: a module from a micro-batch to its loss.
         model = start.model.to(ranks.device)
         precision = choose_precision(config.precision, ranks.device)
-        objective = choose_objective(model, config.layout, DTYPES[precision])
+        objective = choose_objective(model, config.layout, DTYPES[precision], config.causal)
 
         # Every rank works out the same plan, and will read only its own share of it.
         config = replace(config, precision=precision, layout=objective.layout)
         plan = make_plan(config, ranks, data, tokenizer, start, past)
-        log.info("%s", describe_plan(plan, model))
+        optimizer = hooks.get("get_optimizer", plan.config, model, plan.config.max_steps)
+        log.info("%s", describe_plan(plan, model, optimizer and "that of get_optimizer"))
         if config.show_step:
             log.info("\n%s", describe_step(plan, config.show_step, tokenizer))
         elif past.finished:
@@ -54,19 +60,19 @@ def pretrain(config: Config, ranks: Ranks) -> None:
             return
 
         run = Run(plan.config, ranks, model, tokenizer, plan.train.per_epoch, started)
-        engine = DDPEngine(objective, plan.config, ranks, plan.train.filler())
+        engine = DDPEngine(objective, plan.config, ranks, plan.train.filler(), optimizer)
         meter = Meter(run)
         saver = Saver(run, plan, engine, meter, start.carried)
         if past.checkpoint:
             saver.restore(past.checkpoint)
         ranks.from_main(lambda: prepare_folder(plan.config, ranks, past, plan.identity))
-        train(run, plan, engine, meter, saver)
+        train(run, plan, engine, meter, saver, hooks)
 
 
-def main() -> None:
+def main(sft: bool = False) -> None:
     log_to_console()
     with failure.starting():
-        config = parse_config()
+        config = parse_config(sft=sft)
         ranks = connect(config.device, config.rank_timeout)
     with failure.watched(ranks):
         pretrain(config, ranks)

@@ -18,7 +18,7 @@ from trainer.config import Config
 log = logging.getLogger("shardloop")
 
 _DESCRIPTIONS = {
-    "data": "the data (--shards_index) is not the same",
+    "data": "the data (--shards_index, --train_file) is not the same",
     "tokenizer": "the tokenizer (--tokenizer_dir) is not the same",
     "model": "the model (--model_config, --model_name_or_path, --max_position_embeddings) is not the same",
 }
@@ -120,6 +120,8 @@ def _folder_identity(folder: Path, record: dict[str, Any]) -> dict[Path, dict[st
 
 def check_same_run(past: Past, identity: dict[str, Any], arithmetic: dict[str, Any]) -> None:
     for place, saved in past.identities.items():
+        # A setting that is newer than the checkpoint had its default then.
+        saved = {name: getattr(Config, name) for name in identity.keys() - saved.keys()} | saved
         changes = [
             _DESCRIPTIONS.get(name)
             or f"--{name}{_ALSO_SET_BY.get(name, '')} was {value} and is {identity[name]}"

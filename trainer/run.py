@@ -16,8 +16,9 @@ class StepResult:
     """What one step did, over all ranks."""
 
     loss_sum: float
-    labels: int
-    tokens: int
+    balance_sum: float  # an MoE's weighted balance loss, on the same scale
+    tokens: float
+    labels: float
     lr: float
     grad_norm: float  # before clipping; if it is not finite, the update was skipped
     loss_scale: float | None  # None without a scaler
@@ -34,6 +35,8 @@ class Run:
     steps_per_epoch: int
     started: float  # on the monotonic clock
     step: int = 0  # steps done
+    loss: float | None = None  # of the latest step, per label, over all ranks
+    eval_loss: float | None = None  # of the latest validation
     stop_reason: str | None = None
 
     @property
@@ -44,6 +47,10 @@ class Run:
     def epoch(self) -> int:
         """The epoch of the latest step, from 1."""
         return -(-self.step // self.steps_per_epoch)
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self.step % self.steps_per_epoch == 0
 
     @property
     def finished(self) -> bool:

@@ -1,26 +1,61 @@
-"""Fills the masks in a text with a trained model: `python -m trainer.sample DIR --prompt "a [MASK] day"`."""
+"""Tries a trained model: `python -m trainer.sample DIR --prompt TEXT`.
 
+It fills the masks of a text, continues a text, or answers a message, as the model was trained to.
+"""
+
+import re
 import sys
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from data_tools.arguments import Parser
+from data_tools.arguments import Parser, natural, non_negative, positive_int
 from data_tools.errors import ShardloopError, exit_status
 from data_tools.inputs import expand_home
+from data_tools.storage import read_json
+from data_tools.tokenizer import ensure_frame, load_tokenizer
 from trainer.checkpoint import checkpoint_folders
+from trainer.data.checks import separator
 from trainer.logs import log_to_console
-from trainer.model.loading import load_masking_tokenizer, longest_sequence
-from trainer.model.pretrained import open_model
+from trainer.model.loading import longest_sequence
+from trainer.model.pretrained import open_model, stored_config
+from trainer.model.tuning import import_peft
 
 _CANDIDATES = 5
+_ADAPTER = "adapter_config.json"
+_SPACE_IN_CHINESE = re.compile(r" (?=[\u2e80-\u9fff\uff00-\uffef])|(?<=[\u2e80-\u9fff\uff00-\uffef]) ")
 
 
 def find_model(source: str) -> str:
     """A run's folder stands for its final model, or else for its newest checkpoint."""
     folder = expand_home(source)
     models = (folder, folder / "final", *checkpoint_folders(folder).values())
-    return next((str(path) for path in models if (path / "config.json").exists()), source)
+    return next(
+        (str(path) for path in models if any((path / name).exists() for name in ("config.json", _ADAPTER))),
+        source,
+    )
+
+
+def open_any_model(source: str, trust_remote_code: bool) -> tuple[Any, bool]:
+    """The model, and whether it is causal. An adapter is put on the model that it was trained on."""
+    adapter = Path(source, _ADAPTER)
+    base = read_json(adapter)["base_model_name_or_path"] if adapter.exists() else source
+    if not base:
+        raise ShardloopError(f"{source}: an adapter of a model that was never stored; sample from final/")
+    stored = stored_config(base)
+    names = "".join(stored.get("architectures") or [])
+    causal = "MaskedLM" not in names and (
+        "CausalLM" in names
+        or stored.get("is_decoder")
+        or stored.get("model_type") not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    )
+    model, _ = open_model(base, causal, trust_remote_code)
+    if adapter.exists():
+        model = import_peft().PeftModel.from_pretrained(model, source).merge_and_unload()
+    return model.to("cuda" if causal and torch.cuda.is_available() else "cpu"), causal
 
 
 @torch.no_grad()
@@ -48,17 +83,75 @@ def fill_masks(model: Any, tokenizer: Any, prompt: str) -> str:
     return "\n".join(lines)
 
 
+def generate(model: Any, tokenizer: Any, prompt: str, chat: bool, new_tokens: int, temperature: float) -> str:
+    if chat:
+        message = [{"role": "user", "content": prompt}]
+        ids = tokenizer.apply_chat_template(
+            message, add_generation_prompt=True, enable_thinking=False, return_dict=True
+        )["input_ids"]
+    else:
+        # The beginning of a text is kept, where the tokenizer adds one; CLS and SEP frame a masked LM's.
+        ids = tokenizer(prompt, add_special_tokens=False)["input_ids"]
+        ids = [id_ for id_ in tokenizer("")["input_ids"][:1] if id_ == tokenizer.bos_token_id] + ids
+        ids = ids or [separator(tokenizer)]
+    room = (longest_sequence(model) or sys.maxsize) - len(ids)
+    if room < 1:
+        raise ShardloopError(f"--prompt has {len(ids)} tokens, which fills the model; shorten it")
+
+    options: dict[str, Any] = (
+        {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    )
+    lines = not chat and tokenizer.eos_token_id is None  # SEP then ends a line, and the text goes on
+    if lines:
+        options["eos_token_id"] = []
+    inputs = torch.tensor([ids], device=model.device)
+    output = model.generate(
+        inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=min(new_tokens, room), **options
+    )[0].tolist()
+    if chat:
+        return tokenizer.decode(output[len(ids) :], skip_special_tokens=True).strip()
+    parts = (
+        list(part)
+        for ends, part in groupby(output, lambda id_: lines and id_ == tokenizer.sep_token_id)
+        if not ends
+    )
+    text = "\n".join(tokenizer.decode(part, skip_special_tokens=True) for part in parts)
+    return _SPACE_IN_CHINESE.sub("", text) if lines else text  # WordPiece puts one between all characters
+
+
+def make_parser() -> Parser:
+    parser = Parser(
+        prog="python -m trainer.sample", description="Fill masks, continue a text or answer a message."
+    )
+    add = parser.add_argument
+    add("model", metavar="DIR", help="a run's folder, a checkpoint, or any language model")
+    add("--prompt", help="a text with [MASK] in it, the start of a text, or a message")
+    add("--raw", action="store_true", help="continue the prompt, though the tokenizer has a chat template")
+    add("--max_new_tokens", type=positive_int, default=200, help="default: 200")
+    add("--temperature", type=non_negative, default=0.8, help="0 takes the likeliest token (default: 0.8)")
+    add("--seed", type=natural, default=42, help="default: 42")
+    add("--trust_remote_code", action="store_true", help="run the code that comes with the model")
+    return parser
+
+
 def main(argv: list[str] | None = None) -> int:
     def run() -> None:
-        parser = Parser(prog="python -m trainer.sample", description="Fill the masks in a text.")
-        parser.add_argument("model", metavar="DIR", help="a run's folder, a checkpoint, or any masked LM")
-        parser.add_argument(
-            "--prompt", default="This is one [MASK] the best.", help="a text with [MASK] in it"
-        )
-        args = parser.parse_args(argv)
+        args = make_parser().parse_args(argv)
         source = find_model(args.model)
-        model, _ = open_model(source)
-        print(fill_masks(model, load_masking_tokenizer(source), args.prompt))
+        model, causal = open_any_model(source, args.trust_remote_code)
+        tokenizer = load_tokenizer(source, args.trust_remote_code)
+        if not causal:
+            ensure_frame(tokenizer)
+            print(
+                fill_masks(
+                    model, tokenizer, "This is one [MASK] the best." if args.prompt is None else args.prompt
+                )
+            )
+            return
+        chat = bool(tokenizer.chat_template) and not args.raw
+        torch.manual_seed(args.seed)
+        prompt = args.prompt or ("Who are you?" if chat else "")
+        print(generate(model, tokenizer, prompt, chat, args.max_new_tokens, args.temperature))
 
     log_to_console()
     return exit_status(run)

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -15,8 +16,10 @@ from data_tools.errors import ShardloopError, first_line
 from data_tools.storage import sync, write_json
 from trainer import checkpoint
 from trainer.checkpoint import Checkpoint, checkpoint_folders
-from trainer.ddp import DDPEngine
+from trainer.engine import Engine
 from trainer.metrics import METRICS, Meter
+from trainer.model.loading import teach_to_stop
+from trainer.model.tuning import has_adapter, unwrapped
 from trainer.plan import Plan
 from trainer.run import Run
 
@@ -25,14 +28,17 @@ log = logging.getLogger("shardloop")
 
 class Saver:
     def __init__(
-        self, run: Run, plan: Plan, engine: DDPEngine, meter: Meter, carried: dict[str, Tensor]
+        self, run: Run, plan: Plan, engine: Engine, meter: Meter, carried: dict[str, Tensor]
     ) -> None:
         self.run, self.plan, self.engine, self.meter, self.carried = run, plan, engine, meter, carried
         self.folder = run.config.output_dir
+        if chat := plan.train.order.index.chat:
+            teach_to_stop(unwrapped(run.model), run.tokenizer, chat)
         self.valid_data = plan.valid.order.index.fingerprint if plan.valid else None
 
     def restore(self, saved: Checkpoint) -> None:
-        state = checkpoint.load_checkpoint(saved, self.run.model)
+        checkpoint.load_weights(saved, self.run.model)
+        state = checkpoint.load_state(saved)
         self.engine.load_state_dict(state)
         self.meter.load_state_dict(state["meter"])
         self.run.step = saved.step  # the data, the masks and the dropout all follow from this
@@ -56,7 +62,7 @@ class Saver:
         saved = Checkpoint(
             self.folder / f"step-{step}", step, self.plan.identity, self.plan.arithmetic, validation
         )
-        with self._writing(saved.path) as draft:
+        with self._writing(saved.path, self.run.model) as draft:
             with suppress(FileNotFoundError):
                 sync(self.folder / METRICS)  # a checkpoint is never ahead of its log
             checkpoint.write_state(
@@ -68,15 +74,17 @@ class Saver:
         self._delete_unwanted()
         write_json(self.folder / "results.json", self.meter.results())
         if self.run.finished:
-            with self._writing(self.folder / "final"):
+            if has_adapter(self.run.model):
+                self.run.model = self.run.model.merge_and_unload()
+            with self._writing(self.folder / "final", self.run.model):
                 pass
 
     @contextmanager
-    def _writing(self, path: Path) -> Iterator[Path]:
+    def _writing(self, path: Path, model: Any) -> Iterator[Path]:
         """Yields a folder with the model and the tokenizer in it, which becomes `path` when all is well."""
         try:
             with checkpoint.appearing_whole(path) as draft:
-                checkpoint.write_model(draft, self.run.model, self.run.tokenizer, self.carried)
+                checkpoint.write_model(draft, model, self.run.tokenizer, self.carried)
                 yield draft
         except Exception as error:  # each library reports a full disk in a class of its own
             if not (cause := _disk_error(error)):

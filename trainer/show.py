@@ -2,14 +2,18 @@
 
 from typing import Any
 
+import numpy as np
+
 from data_tools.errors import ShardloopError
 from data_tools.report import render
 from trainer.data.steps import Steps
+from trainer.model.tuning import unwrapped
 from trainer.plan import Plan
 
 
-def describe_plan(plan: Plan, model: Any) -> str:
+def describe_plan(plan: Plan, model: Any, optimiser: str | None) -> str:
     config, train = plan.config, plan.train
+    model = unwrapped(model)
     total, trainable = model.num_parameters(), model.num_parameters(only_trainable=True)
     micro_batches = -(-config.global_batch_size // config.batch_size)
     decay = "constant" if config.schedule == "constant" else f"{config.schedule} decay to {config.min_lr:g}"
@@ -21,9 +25,12 @@ def describe_plan(plan: Plan, model: Any) -> str:
         f"of {train.per_epoch:,} steps",
         "a step": f"{config.global_batch_size:,} sequences: {micro_batches} micro-batch(es) of up to "
         f"{config.batch_size}, {config.grad_accum} on each of {train.rank_count} rank(s)",
-        "optimiser": f"AdamW, lr {config.lr:g} after {config.warmup_steps:,} warm-up steps, then {decay}",
+        "optimiser": optimiser
+        or f"AdamW, lr {config.lr:g} after {config.warmup_steps:,} warm-up steps, then {decay}",
         "hardware": f"{config.device}, precision {config.precision}, layout {config.layout}",
     }
+    if config.stride not in (0, config.max_seq_length):
+        rows["data"] += f", one every {config.stride}"
     if idle := config.grad_accum * train.rank_count - micro_batches:
         rows["a step"] += f" ({idle} filler(s): make it a multiple of batch size x ranks to keep all busy)"
     return "\n".join(f"{name:<11}{text}" for name, text in rows.items())
@@ -39,14 +46,17 @@ def describe_step(plan: Plan, step: int, tokenizer: Any) -> str:
         raise ShardloopError(f"--show_step {step}: the run has steps 1 to {plan.config.max_steps}")
     epoch, rows = plan.train.locate(step)
     lines = [f"step {step}, epoch {epoch}: {len(rows)} sequences, with the tokens to predict between « and »"]
-    for (record, piece), sequence in zip(rows.tolist(), plan.train.read(epoch, rows), strict=True):
-        lines.append(f"\n{plan.train.place(record)}" + (f", piece {piece + 1}" if piece else ""))
-        lines.append(f"  {render(sequence.input_ids, sequence.labels, tokenizer)}")
+    for row, sequence in zip(rows.tolist(), plan.train.read(epoch, rows), strict=True):
+        first, *others = plan.train.order.records(epoch, row)
+        note = f" and {len(others)} more" if others else f", piece {row[1] + 1}" if row[1] else ""
+        labels = np.roll(sequence.labels, 1) if plan.config.causal else sequence.labels  # onto their tokens
+        lines += [f"\n{plan.train.place(first)}{note}", f"  {render(sequence.input_ids, labels, tokenizer)}"]
     return "\n".join(lines)
 
 
 def divergence(plan: Plan, step: int) -> ShardloopError:
-    records = list(dict.fromkeys(plan.train.locate(step)[1][:, 0].tolist()))
+    epoch, rows = plan.train.locate(step)
+    records = list(dict.fromkeys(r for row in rows.tolist() for r in plan.train.order.records(epoch, row)))
     places = ", ".join(plan.train.place(record) for record in records[:4])
     more = f" and {len(records) - 4} more" if len(records) > 4 else ""
     scale = ", even at a loss scale of 1" if plan.config.precision == "fp16" else ""

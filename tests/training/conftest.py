@@ -3,14 +3,22 @@ import signal
 
 import pytest
 import torch
-import torch.distributed as dist
-from support import NO_DROPOUT, TINY, to_argv, toy_text, write_json
+from support import (
+    CAUSAL,
+    NO_DROPOUT,
+    ROOT,
+    TINY,
+    run_here,
+    to_argv,
+    toy_chats,
+    toy_text,
+    write_json,
+    write_shard,
+)
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from data_tools.__main__ import main as data_tools
 from data_tools.errors import ShardloopError
-from trainer.arguments import parse_config
-from trainer.distributed import connect
-from trainer.pretrain import pretrain
 from trainer.stopping import STOP_SIGNALS
 
 torch.set_num_threads(1)  # as in the torchrun jobs, so that results can be compared to the bit
@@ -58,20 +66,54 @@ def base(toy):
     }
 
 
+@pytest.fixture(scope="session")
+def causal_toy(toy):
+    """Adds chats, a BPE tokenizer, and for some kinds of model a `KIND.json` and a stored `KIND/`."""
+    write_shard(toy / "chats.jsonl", toy_chats(40))
+    flags = {"output_dir": toy / "bpe", "kind": "bpe", "vocab_size": 300}
+    assert data_tools(["tokenizer", f"{toy}/text.txt", *to_argv(flags)]) == 0
+    tokenizer = AutoTokenizer.from_pretrained(toy / "bpe")
+    ids = {
+        "vocab_size": len(tokenizer),
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+    for kind in ("gpt2", "llama", "mixtral", "bloom", "qwen2"):
+        write_json(toy / f"{kind}.json", CAUSAL[kind] | {"model_type": kind})
+        torch.manual_seed(0)
+        AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **CAUSAL[kind] | ids)).save_pretrained(
+            toy / kind
+        )
+        tokenizer.save_pretrained(toy / kind)
+    return toy
+
+
+@pytest.fixture(scope="session")
+def clm(base, causal_toy):
+    """Changes to `base` for a new GPT-2, with dropout."""
+    return base | {"task": "clm", "model_config": causal_toy / "gpt2.json", "max_seq_length": 16}
+
+
+@pytest.fixture(scope="session")
+def chat(base, causal_toy):
+    """Changes to `base` for tuning a stored Llama, with dropout, on raw chats."""
+    unset = dict.fromkeys(["shards_index", "tokenizer_dir", "model_config"])
+    data = {"train_file": causal_toy / "chats.jsonl", "chat_format": "firefly", "valid_fraction": 0.2}
+    return base | unset | data | {"sft": True, "model_name_or_path": causal_toy / "llama"}
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not (folder := ROOT.parent / "shared" / "data").is_dir():
+        pytest.skip("the real corpora (../shared/data) are not beside this checkout")
+    return folder
+
+
 @pytest.fixture
 def train(base, tmp_path):
     """Runs the trainer in this process, with changes to `base`. Returns the run's folder."""
 
-    def run(name="out", **changes):
-        config = parse_config(to_argv(base | {"output_dir": tmp_path / name} | changes))
-        ranks = connect(config.device, config.rank_timeout)
-        try:
-            pretrain(config, ranks)
-        finally:
-            dist.destroy_process_group()
-        return config.output_dir
-
-    return run
+    return lambda name="out", **changes: run_here(base | {"output_dir": tmp_path / name} | changes)
 
 
 @pytest.fixture

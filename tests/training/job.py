@@ -68,11 +68,11 @@ def main():
     cases = json.loads(Path(sys.argv[1]).read_text())
     log_to_console()
     with failure.starting():
-        first = parse_config(cases[0]["argv"])
+        first = parse_config(cases[0]["argv"], cases[0]["sft"])
         ranks = connect(first.device, first.rank_timeout)
     with failure.watched(ranks):
         for case in cases:
-            config = parse_config(case["argv"])
+            config = parse_config(case["argv"], case["sft"])
             with meddling(config, ranks, case["meddle"]):
                 pretrain(config, ranks)
 

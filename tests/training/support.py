@@ -11,10 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 
 from benchmarks.harness import children
 from data_tools.scan import index_shards
+from trainer.arguments import parse_config
+from trainer.distributed import connect
+from trainer.pretrain import pretrain
 
 ROOT = Path(__file__).resolve().parents[2]
 JOB = Path(__file__).with_name("job.py")
@@ -26,6 +30,19 @@ TINY = {
     "num_attention_heads": 2,
     "intermediate_size": 48,
     "max_position_embeddings": 24,
+}
+_LLAMA = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2} | {
+    "intermediate_size": 48,
+    "attention_dropout": 0.1,
+    "max_position_embeddings": 2048,
+}
+CAUSAL = {
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 128},
+    "llama": _LLAMA,
+    "qwen2": _LLAMA | {"tie_word_embeddings": True},
+    "mistral": _LLAMA | {"sliding_window": 5},
+    "mixtral": _LLAMA | {"num_local_experts": 4, "router_aux_loss_coef": 0.05},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 2},
 }
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 TIMING = {"tokens_per_s", "elapsed", "data_wait", "peak_memory_mb"}
@@ -41,6 +58,13 @@ def toy_text(lines, seed):
         return f"{draw.choice(who)} {draw.choice(does)} {draw.choice(who)}"
 
     return "".join(" and ".join(clause() for _ in range(draw.randint(1, 8))) + " .\n" for _ in range(lines))
+
+
+def toy_chats(count):
+    """Of one or two turns. The reply is always "Ida wakes", so that a tiny model can learn it."""
+    prompts = [line[:40] for line in toy_text(2 * count, seed=1).splitlines()]
+    turns = [[{"role": "user", "content": p}, {"role": "assistant", "content": "Ida wakes"}] for p in prompts]
+    return [{"messages": turns[n] + turns[count + n] * (n % 2)} for n in range(count)]
 
 
 def write_json(path, value):
@@ -84,10 +108,21 @@ def masked_records(lengths_and_labels, seed=0):
 def to_argv(settings):
     argv = []
     for name, value in settings.items():
-        if value is not None:
+        if value is not None and name not in ("sft", "meddle"):
             values = [] if value is True else value if isinstance(value, tuple) else [value]
             argv += [f"--{name}", *map(str, values)]
     return argv
+
+
+def run_here(settings):
+    """The trainer in this process; `trainer.sft` if the settings have "sft". Returns the run's folder."""
+    config = parse_config(to_argv(settings), sft=settings.get("sft", False))
+    ranks = connect(config.device, config.rank_timeout)
+    try:
+        pretrain(config, ranks)
+    finally:
+        dist.destroy_process_group()
+    return config.output_dir
 
 
 def metrics(folder, key="loss"):
@@ -198,11 +233,14 @@ def start(ranks, settings, **environment):
     """The command that users run. With 0 ranks it is one process without torchrun."""
     launcher = torchrun(ranks) if ranks else [sys.executable]
     log = f"{settings['output_dir']}.{time.monotonic_ns()}.log"
-    return Process([*launcher, "-m", "trainer.pretrain", *to_argv(settings)], log, **environment)
+    module = "trainer.sft" if settings.get("sft") else "trainer.pretrain"
+    return Process([*launcher, "-m", module, *to_argv(settings)], log, **environment)
 
 
 def start_cases(ranks, cases):
     """Many runs in one torchrun job. A case is settings, with a `meddle` entry for job.py if wanted."""
-    listing = [{"meddle": case.get("meddle", {}), "argv": to_argv(case | {"meddle": None})} for case in cases]
+    listing = [
+        {"meddle": case.get("meddle", {}), "sft": "sft" in case, "argv": to_argv(case)} for case in cases
+    ]
     stem = f"{cases[0]['output_dir']}.{time.monotonic_ns()}"
     return Process([*torchrun(ranks), JOB, write_json(f"{stem}.json", listing)], f"{stem}.log")

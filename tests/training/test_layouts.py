@@ -55,7 +55,7 @@ def test_loss_and_gradients_equal_the_models_own(kind, layout):
     expected.backward()
 
     objective = objective_of(tiny(kind), layout)
-    loss = objective(BATCH) / BATCH.label_count
+    loss = objective(BATCH)[0] / BATCH.label_count
     loss.backward()
     assert objective.layout == ("padded" if layout == "padded" or kind in NOT_PACKABLE else "packed")
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
@@ -109,17 +109,17 @@ def test_the_head_in_chunks_equals_the_head_at_once(monkeypatch):
         monkeypatch.setattr(head, "LOGITS_PER_CHUNK", logits_per_chunk)
         objective = objective_of(tiny(), "packed")
         objective.model.cls.register_forward_hook(lambda _, inputs, output: widths.append(output.shape[1]))
-        loss = objective(BATCH)
+        loss = objective(BATCH)[0]
         loss.backward()
         results.append({"loss": loss.detach()} | reference.gradients(objective.model))
-    assert widths[:5] == [17, 5, 5, 5, 2]
+    assert widths == [17, 5, 5, 5, 2]  # and none is computed twice
     assert reference.relative_error(*results) < 1e-6
 
 
 @pytest.mark.parametrize("layout", ["packed", "padded"])
 def test_a_filler_gives_every_parameter_a_gradient_of_zero(layout):
     objective = objective_of(tiny(), layout)
-    loss = objective(filler(Sequence(*map(np.array, RECORDS[1].values()))))
+    loss = objective(filler(Sequence(*map(np.array, RECORDS[1].values())))).sum()
     loss.backward()
     assert loss.item() == 0
     assert all((gradient == 0).all() for gradient in reference.gradients(objective.model).values())

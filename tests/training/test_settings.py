@@ -122,7 +122,7 @@ def test_a_misspelt_key_of_a_model_config_is_pointed_out(train, tmp_path, capsys
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "gpt2"}, "no masked LM"),
+        ({"model_type": "gpt2"}, "no masked LM of \"model_type\" 'gpt2'; pass --task clm"),
         ({"num_attention_heads": 5}, "not a multiple of the number of attention heads"),
         ({"hidden_size": "big"}, "hidden_size"),
         ({"type_vocab_size": 0}, "does not work"),

@@ -5,15 +5,16 @@ import ast
 from support import ROOT
 
 LAYERS = [
+    ["sft"],
     ["pretrain", "sample"],
     ["loop"],
     ["saving", "show", "folder"],
     ["plan"],
-    ["resume"],
-    ["checkpoint", "evaluate", "metrics"],
+    ["resume", "sources"],
+    ["checkpoint", "evaluate", "metrics", "hooks"],
     ["arguments", "failure", "logs"],
     ["ddp"],
-    ["optim"],
+    ["optim", "engine", "train_args"],
     ["model"],
     ["data"],
     ["stopping", "liveness", "causes"],

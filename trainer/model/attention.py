@@ -4,6 +4,8 @@ transformers lets us register the function that a model's attention layers call,
 extra argument of the model's forward. That is how the boundaries get here; the model is not changed.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, groupby
@@ -26,6 +28,7 @@ _HARMLESS = {
     "output_attentions",
     "output_hidden_states",
     "output_router_logits",
+    "logits_to_keep",
 }
 
 
@@ -167,6 +170,17 @@ def _suits_flash(query: Tensor, boundaries: Boundaries, pattern: Pattern) -> boo
         and head_size <= 128
         and not pattern.cuts(max(boundaries.lengths))
     )
+
+
+@contextmanager
+def stock_attention(model: Any) -> Iterator[None]:
+    """Lets the model be called as usual, `generate` included, in the middle of a packed run."""
+    packed = model.config._attn_implementation == PACKED
+    if packed:
+        model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
+    yield
+    if packed:
+        model.set_attn_implementation(PACKED)
 
 
 AttentionInterface.register(PACKED, packed_attention)

@@ -1,8 +1,9 @@
 """The output head and the loss, on labelled positions only and in chunks.
 
-A masked LM labels 15% of its tokens, and the (tokens, vocabulary) matrix is its largest tensor by far.
+The (tokens, vocabulary) matrix would be a run's largest tensor by far, and a masked LM needs 15% of it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,18 +12,25 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from data_tools.records import IGNORE
+from trainer.model.loading import vocab_size
 
 LOGITS_PER_CHUNK = 2**26  # 256 MB in fp32
 
+Chunk = tuple[Tensor, Tensor]  # hidden states and their labels
 
-def head_logits(model: Any, output_type: type, hidden: Tensor) -> Tensor:  # (rows, vocabulary)
-    """Runs the model's own forward with `hidden` standing in for its body, whatever its head is made of."""
-    body = model.base_model
-    body.forward = lambda *args, **kwargs: output_type(last_hidden_state=hidden[None])
+
+def run_head(model: Any, body_output: Any, **options: Any) -> Any:
+    """Runs the model's own forward with `body_output` standing in for its body, whatever its head is."""
+    body, hidden = model.base_model, body_output.last_hidden_state
+    body.forward = lambda *args, **kwargs: body_output
     try:
-        return model(input_ids=hidden.new_zeros(1, len(hidden), dtype=torch.long)).logits.squeeze(0)
+        return model(input_ids=hidden.new_zeros(hidden.shape[:2], dtype=torch.long), **options)
     finally:
         del body.forward
+
+
+def head_logits(model: Any, output_type: type, hidden: Tensor) -> Tensor:  # (rows, vocabulary)
+    return run_head(model, output_type(last_hidden_state=hidden[None])).logits.squeeze(0)
 
 
 def cross_entropy_sum(logits: Tensor, labels: Tensor) -> Tensor:
@@ -33,9 +41,46 @@ def head_loss(model: Any, output_type: type, hidden: Tensor, labels: Tensor) -> 
     def chunk_loss(hidden: Tensor, labels: Tensor) -> Tensor:
         return cross_entropy_sum(head_logits(model, output_type, hidden), labels)
 
-    rows = max(LOGITS_PER_CHUNK // model.config.vocab_size, 1)
+    rows = max(LOGITS_PER_CHUNK // vocab_size(model), 1)
+    # The last chunk is the first that the backward pass needs, so it alone keeps its logits.
     *earlier, last = zip(hidden.split(rows), labels.split(rows), strict=True)
-    # Earlier chunks drop their logits, and compute them again in the backward pass. The last is the
-    # first that the backward pass needs, so it keeps them: a batch of one chunk repeats nothing.
-    losses = [checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in earlier]
+    device = hidden.device.type
+    if not (earlier and torch.is_grad_enabled()):
+        losses = [chunk_loss(*chunk) for chunk in earlier]
+    elif torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16:
+        # A gradient in fp16 must wait for the loss scale, so these logits are computed a second time.
+        losses = [checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in earlier]
+    else:
+        losses = [_with_gradients_at_once(chunk_loss, earlier, model.parameters())]
     return torch.stack([*losses, chunk_loss(*last)]).sum()
+
+
+def _with_gradients_at_once(
+    chunk_loss: Callable[..., Tensor], chunks: list[Chunk], parameters: Any
+) -> Tensor:
+    """The summed loss. Each chunk is differentiated while its logits exist, so none is computed twice."""
+    weights = [parameter for parameter in parameters if parameter.requires_grad]
+    gradients: dict[Tensor, Tensor] = {}
+    losses = []
+    for hidden, labels in chunks:
+        leaf = hidden.detach().requires_grad_()
+        loss = chunk_loss(leaf, labels)
+        found = torch.autograd.grad(loss, [leaf, *weights], allow_unused=True)
+        for tensor, gradient in zip([hidden, *weights], found, strict=True):
+            if gradient is not None:
+                gradients[tensor] = gradients[tensor].add_(gradient) if tensor in gradients else gradient
+        losses.append(loss.detach())
+    return _KnownGradients.apply(torch.stack(losses).sum(), list(gradients.values()), *gradients)
+
+
+class _KnownGradients(torch.autograd.Function):
+    """Ties a value to the tensors that it came from, given its gradient for each."""
+
+    @staticmethod
+    def forward(context: Any, value: Tensor, gradients: list[Tensor], *tensors: Tensor) -> Tensor:
+        context.save_for_backward(*gradients)
+        return value.clone()
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return None, None, *(gradient * upstream for gradient in context.saved_tensors)

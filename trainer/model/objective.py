@@ -1,6 +1,7 @@
 """What DDP wraps: a module from a micro-batch to its summed loss. Two layouts give the same value."""
 
 import inspect
+import re
 from typing import Any
 
 import torch
@@ -8,8 +9,11 @@ from torch import Tensor, nn
 
 from trainer.data.batch import Batch
 from trainer.model.attention import Boundaries
-from trainer.model.head import cross_entropy_sum, head_logits, head_loss
+from trainer.model.head import cross_entropy_sum, head_logits, head_loss, run_head
 from trainer.model.loading import first_position
+
+_SEPARATE_EXPERT = re.compile(r"experts?[._]\d+\.")
+_ROUTED = {"output_router_logits": True}
 
 
 class Objective(nn.Module):
@@ -19,24 +23,53 @@ class Objective(nn.Module):
         super().__init__()
         self.model: Any = model
         self.has_unused_parameters = False  # set by the probe
-        self._takes_token_types = "token_type_ids" in inspect.signature(model.base_model.forward).parameters
+        self.balance_weight = _balance_weight(model)
+        self._experts = [
+            p for n, p in model.named_parameters() if p.requires_grad and _SEPARATE_EXPERT.search(n)
+        ]
+        accepted = inspect.signature(model.base_model.forward).parameters
+        # GPT-2 takes token types too, and would add the embedding of token 0 everywhere.
+        has_types = getattr(model.config, "type_vocab_size", None) or not model.can_generate()
+        self._takes_token_types = "token_type_ids" in accepted and has_types
+        self._no_cache = {"use_cache": False} if "use_cache" in accepted else {}
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch) -> Tensor:  # (2,)
+        """The loss, summed over the labels; and on the same scale an MoE's balance loss, or else 0."""
         # Dropout follows the micro-batch, whichever rank runs it and whatever ran before.
         torch.default_generator.manual_seed(batch.dropout_seed)
         if batch.input_ids.is_cuda:
             torch.cuda.manual_seed(batch.dropout_seed)
-        return self.loss_sum(batch)
+        loss_sum, balance = self.losses(batch, balanced=self.training and self.balance_weight > 0)
 
-    def loss_sum(self, batch: Batch) -> Tensor:
+        # The balance loss is a mean over the micro-batch. Counted once for each label, it is a mean
+        # over the step too, which does not grow with accumulation; and a filler adds nothing.
+        balance_sum = torch.zeros_like(loss_sum) + balance * self.balance_weight * batch.label_count
+        for weight in self._experts:  # an idle one gets a gradient of zero, or the other ranks would wait
+            balance_sum = balance_sum + 0 * weight.sum()
+        return torch.stack([loss_sum, balance_sum])
+
+    def losses(self, batch: Batch, balanced: bool) -> tuple[Tensor, Tensor | float]:
         raise NotImplementedError
 
     def logits(self, batch: Batch) -> Tensor:  # (tokens, vocabulary)
         """Of every token. Only the probe wants them."""
         raise NotImplementedError
 
-    def _token_types(self, token_type_ids: Tensor) -> dict[str, Tensor]:
-        return {"token_type_ids": token_type_ids} if self._takes_token_types else {}
+    def _options(self, token_type_ids: Tensor, balanced: bool) -> dict[str, Any]:
+        types = {"token_type_ids": token_type_ids} if self._takes_token_types else {}
+        return types | self._no_cache | (_ROUTED if balanced else {})
+
+
+def _balance_weight(model: Any) -> float:
+    """Of the loss that spreads an MoE's tokens over its experts. transformers leaves it off by default."""
+    if not hasattr(model.config, "output_router_logits"):
+        return 0.0
+    names = ("router_aux_loss_coef", "aux_loss_coef")
+    return next((getattr(at, n) or 0.0 for at in (model, model.config) for n in names if hasattr(at, n)), 0.0)
+
+
+def _balance(output: Any) -> Tensor | float:
+    return 0.0 if (loss := getattr(output, "aux_loss", None)) is None else loss
 
 
 class Padded(Objective):
@@ -44,21 +77,21 @@ class Padded(Objective):
 
     layout = "padded"
 
-    def loss_sum(self, batch: Batch) -> Tensor:
+    def losses(self, batch: Batch, balanced: bool) -> tuple[Tensor, Tensor | float]:
         rows = Boundaries(batch.lengths, batch.input_ids.device)
-        logits = self._padded_logits(batch, rows)  # (sequences, longest, vocabulary)
-        labelled = logits.flatten(0, 1)[rows.slots[batch.labelled]]
-        return cross_entropy_sum(labelled, batch.labels[batch.labelled])
+        logits, balance = self._run(batch, rows, balanced)  # (sequences, longest, vocabulary)
+        logits = logits.flatten(0, 1)[rows.slots[batch.labelled]]
+        return cross_entropy_sum(logits, batch.labels[batch.labelled]), balance
 
     def logits(self, batch: Batch) -> Tensor:
         rows = Boundaries(batch.lengths, batch.input_ids.device)
-        return rows.unpad(self._padded_logits(batch, rows))
+        return rows.unpad(self._run(batch, rows, balanced=False)[0])
 
-    def _padded_logits(self, batch: Batch, rows: Boundaries) -> Tensor:
-        input_ids = rows.pad(batch.input_ids, getattr(self.model.config, "pad_token_id", None) or 0)
-        token_types = self._token_types(rows.pad(batch.token_type_ids))
-        logits = self.model(input_ids=input_ids, attention_mask=rows.real.long(), **token_types).logits
-        return logits[:, : input_ids.shape[1]]  # some models pad further by themselves
+    def _run(self, batch: Batch, rows: Boundaries, balanced: bool) -> tuple[Tensor, Tensor | float]:
+        input_ids = rows.pad(batch.input_ids, max(getattr(self.model.config, "pad_token_id", None) or 0, 0))
+        options = self._options(rows.pad(batch.token_type_ids), balanced)
+        output = self.model(input_ids=input_ids, attention_mask=rows.real.long(), **options)
+        return output.logits[:, : input_ids.shape[1]], _balance(output)  # some models pad further
 
 
 class Packed(Objective):
@@ -66,21 +99,25 @@ class Packed(Objective):
 
     layout = "packed"
 
-    def loss_sum(self, batch: Batch) -> Tensor:
-        output = self._body(batch)
+    def losses(self, batch: Batch, balanced: bool) -> tuple[Tensor, Tensor | float]:
+        output = self._body(batch, balanced)
         # Without labels the head still runs, on one ignored position, or DDP would wait for its gradient.
         positions = batch.labelled if batch.label_count else batch.labelled.new_zeros(1)
         hidden = output.last_hidden_state.squeeze(0).index_select(0, positions)  # (labels, hidden)
-        return head_loss(self.model, type(output), hidden, batch.labels[positions])
+        balance: Tensor | float = 0.0
+        if balanced:  # by the model's own formula, which needs its routers' logits and none of its head's
+            routed = type(output)(last_hidden_state=hidden[None, :1], router_logits=output.router_logits)
+            balance = _balance(run_head(self.model, routed, **_ROUTED))
+        return head_loss(self.model, type(output), hidden, batch.labels[positions]), balance
 
     def logits(self, batch: Batch) -> Tensor:
-        output = self._body(batch)
+        output = self._body(batch, balanced=False)
         return head_logits(self.model, type(output), output.last_hidden_state.squeeze(0))
 
-    def _body(self, batch: Batch) -> Any:
+    def _body(self, batch: Batch, balanced: bool) -> Any:
         return self.model.base_model(
             input_ids=batch.input_ids[None],
             position_ids=batch.position_ids[None] + first_position(self.model),
             boundaries=Boundaries(batch.lengths, batch.input_ids.device),
-            **self._token_types(batch.token_type_ids[None]),
+            **self._options(batch.token_type_ids[None], balanced),
         )

@@ -1,4 +1,4 @@
-"""Loads a pretrained masked LM, and accounts for every weight on both sides.
+"""Loads a pretrained model, and accounts for every weight on both sides.
 
 transformers fills in missing weights at random and drops those that it has no place for. Here a body
 that does not match is refused, and what the task does not use (BERT's pooler) is kept for saving.
@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import AutoModelForMaskedLM, PretrainedConfig
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, PretrainedConfig
 from transformers.utils import cached_file
 
 from data_tools.errors import ShardloopError, first_line
@@ -23,26 +23,55 @@ from data_tools.tokenizer import check_hub_name
 
 log = logging.getLogger("shardloop")
 
+OWN_CODE = "it comes with code of its own, which --trust_remote_code would run; read that first"
 
-def open_model(source: str) -> tuple[Any, dict[str, Any]]:
+
+def auto_class(causal: bool) -> Any:
+    return AutoModelForCausalLM if causal else AutoModelForMaskedLM
+
+
+def cause_of(error: Exception) -> str:
+    return " ".join(str(error).split())[:300] or first_line(error)
+
+
+def open_model(source: str, causal: bool, trust_remote_code: bool) -> tuple[Any, dict[str, Any]]:
     """The model in fp32, and transformers' report of the missing and unexpected weights."""
     if not Path(source).exists():
         check_hub_name(source)
+    if (Path(source) / "adapter_config.json").exists():
+        raise ShardloopError(f"{source}: an adapter, and no whole model; name its run's final/")
     try:
-        return AutoModelForMaskedLM.from_pretrained(
-            source, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+        return auto_class(causal).from_pretrained(
+            source, dtype=torch.float32, output_loading_info=True, trust_remote_code=trust_remote_code
         )
     except Exception as error:
+        if "trust_remote_code" in str(error) and not trust_remote_code:
+            raise ShardloopError(f"{source}: {OWN_CODE}") from error
+        advice = "name a Hugging Face folder or model with a config and weights"
+        if "for this kind of AutoModel" in str(error) and not causal:
+            advice = "if it is a causal LM, pass --task clm"
+        what = "causal" if causal else "masked"
         raise ShardloopError(
-            f"{source}: cannot load a masked LM from it ({first_line(error)}); "
-            "name a Hugging Face folder or model with a config and weights"
+            f"{source}: cannot load a {what} LM from it ({first_line(error)}); {advice}"
         ) from error
 
 
-def load_pretrained(source: str) -> tuple[Any, str, dict[str, torch.Tensor]]:
+def stored_config(source: str) -> dict[str, Any]:
+    """Empty if there is none to read; `open_model` then says why."""
+    if not Path(source).exists():
+        check_hub_name(source)
+    try:
+        return PretrainedConfig.get_config_dict(source)[0]
+    except (OSError, ValueError):
+        return {}
+
+
+def load_pretrained(
+    source: str, causal: bool, trust_remote_code: bool
+) -> tuple[Any, str, dict[str, torch.Tensor]]:
     """Returns the model, its fingerprint, and the stored weights that it has no use for."""
     source = str(expand_home(source)) if source.startswith("~") else source
-    model, report = open_model(source)
+    model, report = open_model(source, causal, trust_remote_code)
     stored = _stored_weights(source)
     body = f"{model.base_model_prefix}."
     # A bare body, such as a sentence encoder, stores its weights without the prefix.
@@ -93,7 +122,7 @@ def _stored_weights(source: str) -> dict[str, Callable[[], torch.Tensor]]:
 
 def _fingerprint(source: str, stored: dict[str, Callable[[], torch.Tensor]]) -> str:
     """Of the stored config and a sample of each stored weight, so it survives a move and an upgrade."""
-    settings, _ = PretrainedConfig.get_config_dict(source)
+    settings = stored_config(source)
     digest = hashlib.sha256(
         json_checksum({k: v for k, v in settings.items() if not k.startswith("_")}).encode()
     )

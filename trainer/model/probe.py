@@ -5,7 +5,6 @@ that see each other move the loss by only 1e-4. So the probe compares every toke
 """
 
 import logging
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,8 +16,9 @@ from trainer.data.batch import Batch, pack
 from trainer.data.randomness import uniform
 from trainer.data.reader import Sequence
 from trainer.model.attention import PACKED, NotPackable, packed_attention
-from trainer.model.loading import longest_sequence
+from trainer.model.loading import longest_sequence, vocab_size
 from trainer.model.objective import Objective, Packed, Padded
+from trainer.model.tuning import unwrapped
 
 log = logging.getLogger("shardloop")
 
@@ -27,10 +27,12 @@ _TOLERANCE = 1e-4  # of the largest logit; rounding in fp32 is around 1e-6
 _HALF_TOLERANCE = 0.25  # wide enough for a deep model in bf16; a broken kernel is off by the whole value
 
 
-def choose_objective(model: Any, layout: str, dtype: torch.dtype) -> Objective:
+def choose_objective(model: Any, layout: str, dtype: torch.dtype, causal: bool = False) -> Objective:
     """Returns it in training mode. `layout` "packed" insists; "auto" falls back, and says why."""
-    batch = _probe_batch(model)
-    model.eval()
+    model = unwrapped(model).eval()
+    batch = _probe_batch(model, [5, 12, 12, 23])
+    if causal:
+        _check_causal(model)
     objective: Objective = Padded(model)
     if layout != "padded":
         own_attention = model.config._attn_implementation
@@ -46,21 +48,52 @@ def choose_objective(model: Any, layout: str, dtype: torch.dtype) -> Objective:
             )
             model.set_attn_implementation(own_attention)
 
-    objective(batch).backward()
+    objective(batch).sum().backward()
     objective.has_unused_parameters = any(p.requires_grad and p.grad is None for p in model.parameters())
     model.zero_grad()
     return objective.train()
 
 
-def _probe_batch(model: Any) -> Batch:
+def _probe_batch(model: Any, lengths: list[int]) -> Batch:
     sequences, max_length = [], longest_sequence(model) or 512
-    for number, length in enumerate([5, 12, 12, 23]):
-        ids = (uniform(("probe", number), min(length, max_length)) * model.config.vocab_size).astype(np.int64)
+    for number, length in enumerate(lengths):
+        ids = (uniform(("probe", number), min(length, max_length)) * vocab_size(model)).astype(np.int64)
         if (pad := getattr(model.config, "pad_token_id", None)) is not None:
-            ids[ids == pad] = (pad + 1) % model.config.vocab_size  # RoBERTa gives padding no position
+            ids[ids == pad] = (pad + 1) % vocab_size(model)  # RoBERTa gives padding no position
         types = np.arange(len(ids)) % (getattr(model.config, "type_vocab_size", None) or 1)
         sequences.append(Sequence(ids, types, ids))
     return pack(sequences).to(model.device)
+
+
+def _check_causal(model: Any) -> None:
+    """transformers also loads BERT as a causal LM, and it then copies each answer from its input."""
+    batch = _probe_batch(model, [8])
+    half = len(batch.input_ids) // 2
+    _, influence = _influence(Padded(model), batch, slice(half))
+    if influence[half : len(batch.input_ids)].sum() > _TOLERANCE * influence[:half].sum():
+        raise ShardloopError(
+            f"this {type(model).__name__} sees the tokens that it is to predict; use a causal model, "
+            "or train this one with `trainer.pretrain --task mlm`"
+        )
+
+
+def _influence(objective: Objective, batch: Batch, on: slice) -> tuple[torch.Tensor, torch.Tensor]:
+    """The logits; and for each token, how large their gradient at the positions `on` is for its embedding.
+
+    Where nothing leaks that is exactly 0, whereas changing a token can change an MoE's rounding everywhere.
+    """
+    nudges = []
+
+    def nudge(module: Any, inputs: Any, embedded: torch.Tensor) -> torch.Tensor:
+        nudges.append(torch.zeros_like(embedded, requires_grad=True))
+        return embedded + nudges[-1]
+
+    with objective.model.get_input_embeddings().register_forward_hook(nudge):
+        logits = objective.logits(batch)
+    if not nudges:  # the model looks its embeddings up in some other way
+        return logits.detach(), torch.zeros_like(batch.input_ids)
+    (gradient,) = torch.autograd.grad(logits[on].float().square().mean(), nudges[0])
+    return logits.detach(), gradient.abs().sum(-1).flatten()
 
 
 def _why_not_packed(model: Any, batch: Batch, dtype: torch.dtype) -> str | None:
@@ -74,7 +107,7 @@ def _why_not_packed(model: Any, batch: Batch, dtype: torch.dtype) -> str | None:
         with torch.no_grad():
             _check_arguments(model, batch)
             model.set_attn_implementation(PACKED)
-            _check_logits(Packed(model), batch, expected)
+        _check_logits(Packed(model), batch, expected)
         if batch.input_ids.is_cuda and dtype != torch.float32:
             _check_half_precision(Packed(model), batch, expected, dtype)
     except torch.OutOfMemoryError:
@@ -114,11 +147,9 @@ def _check_arguments(model: Any, batch: Batch) -> None:
 
 
 def _check_logits(packed: Packed, batch: Batch, expected: torch.Tensor) -> None:
-    logits = packed.logits(batch)
-    others = torch.ones_like(batch.input_ids, dtype=torch.bool)
-    others[batch.lengths[0] : sum(batch.lengths[:2])] = False  # all but the second sequence
-    changed = batch.input_ids.where(others, (batch.input_ids + 1) % packed.model.config.vocab_size)
-    if not torch.equal(packed.logits(replace(batch, input_ids=changed))[others], logits[others]):
+    start, stop = batch.lengths[0], sum(batch.lengths[:2])  # the second sequence
+    logits, influence = _influence(packed, batch, slice(start, stop))
+    if influence[:start].any() or influence[stop:].any():
         raise NotPackable("one sequence affects its neighbour")
     if not _close(logits, expected, _TOLERANCE):
         raise NotPackable("its logits differ from those on padded input")
@@ -127,8 +158,7 @@ def _check_logits(packed: Packed, batch: Batch, expected: torch.Tensor) -> None:
 def _check_half_precision(packed: Packed, batch: Batch, expected: torch.Tensor, dtype: torch.dtype) -> None:
     """A GPU takes another kernel in half precision, so that one is tried too, in both directions."""
     with torch.autocast(batch.input_ids.device.type, dtype):
-        logits = packed.logits(batch)
-    torch.autograd.grad(logits.float().mean(), packed.model.get_input_embeddings().weight)
+        logits, _ = _influence(packed, batch, slice(None))
     if not _close(logits.float(), expected, _HALF_TOLERANCE):
         raise NotPackable("its logits in half precision differ from those on padded input")
 

@@ -1,0 +1,32 @@
+"""What the loop asks of an engine. ddp.py is the one to read."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from trainer.data.batch import Batch
+from trainer.distributed import Ranks
+from trainer.run import StepResult
+
+
+class Engine(Protocol):
+    """Every rank must make the same calls, in the same order."""
+
+    ranks: Ranks
+    model: Any
+
+    def step(self, micro_batches: list[Batch]) -> StepResult:
+        """One update. Raises FloatingPointError, before the update, if the run has diverged."""
+
+    def loss_sum(self, batch: Batch) -> Tensor: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+def add_up(ranks: Ranks, micro_batches: list[Batch], losses: list[Tensor]) -> list[float]:
+    """A step's loss, balance loss and tokens, summed over all ranks."""
+    tokens = sum(batch.token_count for batch in micro_batches)
+    return ranks.sum(*torch.stack(losses).sum(0).tolist(), tokens)

@@ -1,0 +1,99 @@
+"""The user's `--hooks` file: functions that replace a part of the run, or are told of its progress."""
+
+import difflib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+from data_tools.errors import ShardloopError
+from trainer.model.attention import stock_attention
+from trainer.model.tuning import unwrapped
+from trainer.run import Run
+
+SIGNATURES = {
+    "get_tokenizer": ["config"],
+    "get_model": ["config"],
+    "get_dataset": ["config", "tokenizer"],
+    "get_optimizer": ["config", "model", "total_steps"],
+    "get_ds_config": ["config"],
+    "before_train": ["run"],
+    "on_step_end": ["run"],
+    "on_epoch_end": ["run"],
+    "after_train": ["run"],
+}
+_MODULE = "shardloop_hooks"
+
+
+class Hooks:
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self.functions: dict[str, Callable[..., Any]] = {}
+        if path:
+            with self.blamed("loading it"):
+                self.functions = _find_hooks(_run_file(path), path)
+
+    def get(self, name: str, *arguments: Any) -> Any:
+        """What a `get_*` hook returns. None, as without the hook, stands for the default."""
+        with self.blamed(name):
+            return self.functions[name](*arguments) if name in self.functions else None
+
+    def tell(self, name: str, run: Run) -> None:
+        if name in self.functions:
+            with stock_attention(unwrapped(run.model)):
+                self.get(name, run)
+            run.model.train()  # a hook that sampled from the model must not turn dropout off for good
+
+    @contextmanager
+    def blamed(self, what: str) -> Iterator[None]:
+        """A fault in the user's code is shown with their part of the traceback."""
+        try:
+            yield
+        except ShardloopError:
+            raise
+        except (Exception, SystemExit) as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            theirs = [frame for frame in frames if frame.filename == str(self.path)]
+            shown = traceback.format_list(theirs) + traceback.format_exception_only(error)
+            raise ShardloopError(f"{self.path}: {what} failed:\n{''.join(shown).rstrip()}") from error
+
+
+def _run_file(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise ShardloopError(f"--hooks {path}: no such file; check the path")
+    loader = SourceFileLoader(_MODULE, str(path))
+    spec: Any = importlib.util.spec_from_loader(_MODULE, loader)
+    module = sys.modules[_MODULE] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.resolve().parent))  # so that it can import its neighbours
+    exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))  # never from stale bytecode
+    return vars(module)
+
+
+def _find_hooks(names: dict[str, Any], path: Path) -> dict[str, Callable[..., Any]]:
+    for name, value in names.items():
+        if name in SIGNATURES:
+            try:
+                inspect.signature(value).bind(*SIGNATURES[name])
+            except TypeError:
+                raise ShardloopError(
+                    f"{path}: write {name} as `def {name}({', '.join(SIGNATURES[name])})`"
+                ) from None
+            if name != "get_dataset" and (
+                inspect.isgeneratorfunction(value) or inspect.iscoroutinefunction(value)
+            ):
+                raise ShardloopError(f"{path}: {name} would never run; make it a plain function")
+        elif (
+            name.startswith(("get_", "on_", "before_", "after_"))
+            and getattr(value, "__module__", "") == _MODULE
+        ):
+            close = difflib.get_close_matches(name, SIGNATURES, n=1)
+            advice = f"did you mean {close[0]}?" if close else f"the hooks are {', '.join(SIGNATURES)}."
+            raise ShardloopError(f"{path}: {name} is not a hook; {advice} Start a helper's name with _")
+    if not (hooks := {name: names[name] for name in SIGNATURES if name in names}):
+        raise ShardloopError(f"{path} defines no hook; they are {', '.join(SIGNATURES)}")
+    return hooks

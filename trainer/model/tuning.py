@@ -1,0 +1,72 @@
+"""Ways to make a model cheaper to tune: a frozen body, LoRA, and recomputed activations."""
+
+import re
+import warnings
+from typing import Any
+
+from data_tools.errors import ShardloopError
+from trainer.config import Config
+from trainer.model.pretrained import cause_of
+
+# The names under which models keep their position table, and the norm that follows their embeddings.
+_AT_THE_INPUT = re.compile(r"wpe|(pos|rel)\w*emb|emb\w*pos|emb.*norm|norm\w*emb", re.IGNORECASE)
+_IN_A_LAYER = re.compile(r"\.\d+\.")
+
+
+def freeze_body(model: Any) -> None:
+    """Leaves the head, what is tied to it, the position embeddings and the embedding norm to be trained."""
+    body = model.base_model
+    if body is model:
+        raise ShardloopError(f"--freeze_body: {type(model).__name__} does not tell its body from its head")
+    head = {p for part in model.children() if part is not body for p in part.parameters()}
+    for name, parameter in body.named_parameters():
+        at_the_input = _AT_THE_INPUT.search(name) and not _IN_A_LAYER.search(name)
+        if parameter not in head and not at_the_input:
+            parameter.requires_grad_(False)
+
+
+def add_lora(model: Any, config: Config) -> Any:
+    """Adapters on every linear layer of the body. peft puts them into the model, and wraps it for saving."""
+    peft = import_peft()
+    if has_adapter(model):
+        raise ShardloopError("--lora_rank: the model has an adapter already; leave the flag out")
+    adapters = peft.LoraConfig(
+        r=config.lora_rank,
+        lora_alpha=config.lora_alpha or 2 * config.lora_rank,
+        lora_dropout=config.lora_dropout,
+        target_modules="all-linear",
+        task_type="CAUSAL_LM" if config.causal else None,
+    )
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that it has seen to GPT-2's transposed weights
+            return peft.get_peft_model(model, adapters)
+    except ValueError as error:
+        raise ShardloopError(f"--lora_rank: peft cannot adapt this model ({cause_of(error)})") from error
+
+
+def import_peft() -> Any:
+    try:
+        import peft
+    except ImportError as error:
+        raise ShardloopError('LoRA needs peft; install it with `pip install ".[lora]"`') from error
+    return peft
+
+
+def has_adapter(model: Any) -> bool:
+    return hasattr(model, "get_base_model") and hasattr(model, "peft_config")
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model, with any adapters still in it."""
+    return model.get_base_model() if has_adapter(model) else model
+
+
+def enable_gradient_checkpointing(model: Any) -> None:
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    try:
+        # The reentrant kind gives no gradients behind a frozen layer, and makes DDP see them twice.
+        enable({"use_reentrant": False})
+    except ValueError as error:
+        raise ShardloopError(
+            f"--gradient_checkpointing: {type(model).__name__} does not support it; leave it out"
+        ) from error

@@ -1,0 +1,116 @@
+"""Finds a run's tokenizer and data: shards, raw files that are built into the cache, or a hook's records."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from data_tools.cache import build_cached, open_index
+from data_tools.errors import ShardloopError
+from data_tools.index import Index
+from data_tools.options import BuildOptions
+from data_tools.records import check_record
+from data_tools.storage import file_checksum, json_checksum, locked, sync
+from data_tools.tokenizer import ensure_frame, identity, load_tokenizer
+from trainer.config import Config
+from trainer.data.checks import check_task, check_tokenizer
+from trainer.hooks import Hooks
+
+log = logging.getLogger("shardloop")
+
+_RECORD_FIELDS = ("input_ids", "token_type_ids", "attention_mask", "mlm_labels", "labels")
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Index
+    valid: Index | None
+
+
+def open_tokenizer(config: Config, hooks: Hooks) -> Any:
+    if (tokenizer := hooks.get("get_tokenizer", config)) is None:
+        if not config.tokenizer_dir:
+            raise ShardloopError(f"--tokenizer_dir is required, as {hooks.path} gives no tokenizer")
+        tokenizer = load_tokenizer(config.tokenizer_dir, config.trust_remote_code)
+    elif not hasattr(tokenizer, "backend_tokenizer"):
+        raise ShardloopError(
+            f"get_tokenizer returned a {type(tokenizer).__name__}; return a fast tokenizer of transformers"
+        )
+    if not config.causal:
+        ensure_frame(
+            tokenizer
+        )  # so that the saved tokenizer frames a prompt as training framed its sequences
+    return tokenizer
+
+
+def open_data(config: Config, tokenizer: Any, max_length: int, hooks: Hooks) -> Data:
+    """The first rank to ask builds what the cache lacks. The others wait on a lock, for any time."""
+
+    def built(inputs: tuple[str, ...], **changes: Any) -> Index:
+        flags: dict[str, Any] = {field.name: getattr(config, field.name) for field in fields(BuildOptions)}
+        flags |= {"max_seq_length": max_length, **changes}
+        source = _stored(tokenizer, config) if "get_tokenizer" in hooks.functions else config.tokenizer_dir
+        return build_cached(
+            inputs, source, BuildOptions(**flags), config.cache, config.trust_remote_code, [config.output_dir]
+        )
+
+    train = _from_hook(config, tokenizer, hooks) if "get_dataset" in hooks.functions else None
+    if not (train or config.train_file or config.shards_index):
+        raise ShardloopError(f"--shards_index or --train_file is required, as {hooks.path} gives no records")
+    train = train or (
+        built(config.train_file) if config.train_file else open_index(config.shards_index, config.cache)
+    )
+
+    valid = None
+    if config.valid_file:
+        valid = built(config.valid_file, valid_fraction=0.0, max_records=None)
+    elif config.eval_index or train.has_valid_split:
+        valid = open_index(config.eval_index or train.path.parent / "valid" / "index.json", config.cache)
+    elif "eval_every" in config.given:
+        raise ShardloopError(
+            "--eval_every needs data: pass --eval_index or --valid_file, or build with --valid_fraction"
+        )
+    for index, source in ((train, config.train_file), (valid, config.valid_file)):
+        if index:
+            check_task(index, config.task, tokenizer, " ".join(source) or str(index.path))
+            check_tokenizer(index, tokenizer, config.tokenizer_dir or "of get_tokenizer", not config.causal)
+    return Data(train, valid)
+
+
+def _stored(tokenizer: Any, config: Config) -> str:
+    """An index names the folder of its tokenizer, so a hook's gets one."""
+    folder = config.cache / f"tokenizer-{identity(tokenizer)[:16]}"
+    with locked(config.cache / ".hook-lock"):
+        if not folder.exists():
+            tokenizer.save_pretrained(draft := folder.with_name(f".{folder.name}"))
+            draft.rename(folder)
+    return str(folder)
+
+
+def _from_hook(config: Config, tokenizer: Any, hooks: Hooks) -> Index | None:
+    """Written once, so that all ranks and all later starts read the same records, whatever the hook does."""
+    settings = [config.task, config.seed, config.max_seq_length, config.train_file, config.shards_index]
+    key = json_checksum([hooks.path and file_checksum(hooks.path), identity(tokenizer), settings])
+    shard = config.cache / f"dataset-{key[:16]}.jsonl"
+    with locked(config.cache / ".hook-lock"):
+        if not shard.exists():
+            if (records := hooks.get("get_dataset", config, tokenizer)) is None:
+                return None
+            with (draft := shard.with_suffix(".draft")).open("wb") as file, hooks.blamed("get_dataset"):
+                file.writelines(_line(record, number) for number, record in enumerate(records, 1))
+            sync(draft)
+            draft.rename(shard)
+    log.info("the records of get_dataset are kept in %s; delete it to have them made again", shard)
+    return open_index(shard, config.cache)
+
+
+def _line(record: Any, number: int) -> bytes:
+    record = record if isinstance(record, Mapping) else {"input_ids": record}
+    lists = {name: record[name] for name in _RECORD_FIELDS if name in record} or dict.fromkeys(record)
+    try:
+        line = json.dumps(lists, separators=(",", ":"), default=lambda array: array.tolist()).encode()
+        check_record(line)
+    except (ValueError, AttributeError) as error:
+        raise ShardloopError(f"get_dataset, record {number}: {error}") from error
+    return line + b"\n"

@@ -1,0 +1,180 @@
+"""Translates a `--train_args_file`, in the keys of Firefly and of transformers' Trainer, into our settings.
+
+Every key is in one of the tables below: it is mapped, ignored with a notice, or refused.
+"""
+
+import difflib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from data_tools.chat import NAMED_LAYOUTS
+from data_tools.errors import ShardloopError
+
+_RENAMED = {
+    "num_train_epochs": "epochs",
+    "per_device_train_batch_size": "batch_size",
+    "gradient_accumulation_steps": "grad_accum",
+    "learning_rate": "lr",
+    "logging_steps": "log_every",
+    "save_steps": "save_every",
+    "eval_steps": "eval_every",
+    "save_total_limit": "keep_last",
+    "dataloader_num_workers": "num_workers",
+    "ddp_timeout": "rank_timeout",
+    "validation_file": "valid_file",
+    "eval_file": "valid_file",
+    "tokenizer_name": "tokenizer_dir",
+    "max_length": "max_seq_length",
+    "block_size": "max_seq_length",
+    "lora_r": "lora_rank",
+} | {
+    name: name
+    for name in """output_dir model_name_or_path train_file max_seq_length max_steps seed weight_decay
+        max_grad_norm warmup_ratio warmup_steps gradient_checkpointing trust_remote_code mlm_probability
+        cache_dir lora_rank lora_alpha lora_dropout""".split()  # noqa: SIM905
+}
+_BY_VALUE: dict[str, dict[Any, dict[str, Any]]] = {  # any other value of these keys is refused
+    "fp16": {True: {"precision": "fp16"}, False: {}},
+    "bf16": {True: {"precision": "bf16"}, False: {}},
+    "use_cpu": {True: {"device": "cpu"}, False: {}},
+    "no_cuda": {True: {"device": "cpu"}, False: {}},
+    "task_type": {"pretrain": {"task": "clm"}, "sft": {}},
+    "train_mode": {"full": {}, "lora": {}},
+    "lr_scheduler_type": {
+        "linear": {"schedule": "linear"},
+        "cosine": {"schedule": "cosine"},
+        "constant": {"schedule": "constant"},
+        "constant_with_warmup": {"schedule": "constant"},
+    },
+    "optim": {name: {} for name in ("adamw_torch", "adamw_torch_fused", "adamw_hf", "paged_adamw_32bit")},
+    "adam_epsilon": {1e-8: {}},
+    "label_smoothing_factor": {0: {}},
+    "do_train": {True: {}},
+}
+_IGNORED = {
+    "they do not change what is learnt": """disable_tqdm logging_first_step logging_strategy logging_dir
+        log_level log_on_each_node report_to run_name remove_unused_columns tokenize_num_workers use_unsloth
+        preprocessing_num_workers dataloader_pin_memory dataloader_persistent_workers local_rank tf32
+        dataloader_prefetch_factor ddp_find_unused_parameters ddp_backend save_safetensors save_on_each_node
+        gradient_checkpointing_kwargs torch_compile use_liger_kernel prediction_loss_only overwrite_cache""",
+    "no padding is computed, and every sequence is used": "group_by_length dataloader_drop_last",
+    "validation and saves come by steps, and at each epoch's end": """do_eval eval_strategy
+        evaluation_strategy save_strategy per_device_eval_batch_size eval_accumulation_steps""",
+    "final/ is the last step's model, and the best checkpoint is kept too": """load_best_model_at_end
+        metric_for_best_model greater_is_better""",
+    "a run in output_dir is continued, and never overwritten": "overwrite_output_dir resume_from_checkpoint",
+    "the one seed also decides the order": "data_seed",
+}
+_REFUSED_IF_SET = {
+    "push_to_hub": "upload final/ with `hf upload` afterwards",
+    "fsdp": "use --deepspeed zero3",
+    "deepspeed": "every rank holds the whole model",
+    "neftune_noise_alpha": "add the noise in a get_model hook",
+    "beta": "it belongs to DPO",
+    "max_prompt_length": "it belongs to DPO",
+}
+_WORKED_OUT_BELOW = ("adam_beta1", "adam_beta2", "template_name")
+_LORA = {"lora_rank": 64, "lora_alpha": 16, "lora_dropout": 0.05}  # Firefly's defaults
+_TRAINER_DEFAULTS = {"lr": 5e-5, "weight_decay": 0.0, "warmup_ratio": 0.0, "schedule": "linear"} | {
+    "batch_size": 8,
+    "grad_accum": 1,
+    "epochs": 3,
+}
+
+
+@dataclass(frozen=True)
+class Translated:
+    settings: dict[str, tuple[str, Any]]  # our name: their key, and the value
+    defaults: dict[str, Any]  # what their trainer does where the file is silent
+    notices: list[str]
+
+
+def translate(document: dict[str, Any], path: Path, sft: bool) -> Translated:
+    given = {key: value for key, value in document.items() if value is not None}
+    _check_job(given, path, sft)
+    settings, notices = {}, []
+    reasons = {key: reason for reason, keys in _IGNORED.items() for key in keys.split()}
+    for key, value in given.items():
+        if key in _RENAMED:
+            settings[_RENAMED[key]] = (key, value)
+        elif key in _BY_VALUE:
+            if isinstance(value, list | dict) or value not in _BY_VALUE[key]:
+                allowed = " or ".join(map(json.dumps, _BY_VALUE[key]))
+                raise ShardloopError(
+                    f'{path}: "{key}" cannot be {json.dumps(value)[:40]} here; use {allowed}'
+                )
+            settings |= {name: (key, ours) for name, ours in _BY_VALUE[key][value].items()}
+        elif key in _REFUSED_IF_SET:
+            if value:
+                raise ShardloopError(f'{path}: "{key}" is not supported: {_REFUSED_IF_SET[key]}. Remove it')
+        elif key not in reasons and key not in _WORKED_OUT_BELOW:
+            close = difflib.get_close_matches(key.lower(), [*_RENAMED, *_BY_VALUE, *reasons], n=1, cutoff=0.8)
+            advice = (
+                f'did you mean "{close[0]}"?' if close else "remove it, and give our own settings as flags"
+            )
+            raise ShardloopError(f"{path}: {json.dumps(key)} is not a key that is known here; {advice}")
+    for reason in _IGNORED:
+        if keys := [key for key in given if reasons.get(key) == reason]:
+            notices.append(f"{path}: ignored, as {reason}: {', '.join(keys)}")
+    notices += [f"{path}: {notice}" for notice in _reconcile(given, settings, path)]
+    return Translated(
+        settings, _TRAINER_DEFAULTS | (_LORA if given.get("train_mode") == "lora" else {}), notices
+    )
+
+
+def _check_job(given: dict[str, Any], path: Path, sft: bool) -> None:
+    task = given.get("task_type", "sft" if given.keys() & {"template_name", "train_mode"} else None)
+    if task == "dpo":
+        raise ShardloopError(
+            f'{path}: DPO is not supported; run it with Firefly or TRL, or set "task_type" to "sft" and '
+            "tune on the chosen answers with `-m trainer.sft`"
+        )
+    if given.get("train_mode", "qlora" if "lora_rank" in given else None) == "qlora":
+        why = "" if "train_mode" in given else ' (Firefly\'s default without a "train_mode")'
+        raise ShardloopError(
+            f'{path}: QLoRA{why} is not supported; set "train_mode" to "lora", and run the same command to '
+            "train the same adapters on unquantised weights"
+        )
+    if task == ("pretrain" if sft else "sft"):
+        raise ShardloopError(f'{path} is for "task_type" {task}; run it with `-m trainer.{task}`')
+
+
+def _reconcile(given: dict[str, Any], settings: dict[str, tuple[str, Any]], path: Path) -> list[str]:
+    """Settles the keys whose meaning depends on others, as their trainers do. Returns notices."""
+    notices = []
+    if given.get("fp16") and given.get("bf16"):
+        raise ShardloopError(f'{path}: "fp16" and "bf16" are both true; choose one')
+    if given.keys() & {"adam_beta1", "adam_beta2"}:
+        settings["betas"] = (
+            "adam_beta1 or 2",
+            [given.get("adam_beta1", 0.9), given.get("adam_beta2", 0.999)],
+        )
+    if given.get("optim") == "paged_adamw_32bit":
+        notices.append('"optim" becomes torch\'s AdamW, whose state is not paged')
+    if given.get("max_steps", -1) in (-1, 0):
+        settings.pop("max_steps", None)
+    else:
+        settings.pop("epochs", None)
+
+    warmup = given.get("warmup_steps", 0)
+    if given.get("lr_scheduler_type") == "constant":  # which Trainer never warms up
+        settings["warmup_steps"] = ("lr_scheduler_type", 0)
+    elif isinstance(warmup, float) and 0 < warmup < 1:
+        settings["warmup_ratio"] = settings.pop("warmup_steps")
+    elif not warmup and "warmup_ratio" in settings:
+        settings.pop("warmup_steps", None)
+    if "warmup_steps" in settings:
+        settings.pop("warmup_ratio", None)
+
+    if given.get("train_mode") == "full" and (unused := [key for key in _LORA if settings.pop(key, None)]):
+        notices.append(f'ignored, as "train_mode" is full: {", ".join(unused)}')
+    if given.get("eval_strategy", given.get("evaluation_strategy")) == "no":
+        settings.pop("eval_every", None)
+    if "template_name" in given and given.get("task_type") != "pretrain":
+        if (name := given["template_name"]) in tuple(NAMED_LAYOUTS):
+            settings["chat_format"] = ("template_name", name)
+        else:
+            notices.append(f"no layout is named {json.dumps(name)}, so the tokenizer's own template is used")
+    return notices
