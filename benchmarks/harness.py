@@ -47,6 +47,12 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
+def tokens_per_second(lines: list[dict[str, Any]], warmup: int) -> float:
+    """From a line for each step, leaving out the first `warmup`."""
+    first, last = lines[warmup - 1], lines[-1]
+    return (last["tokens"] - first["tokens"]) / (last["elapsed"] - first["elapsed"])
+
+
 def toy_setup(folder: Path, records: int, hidden_size: int) -> list[str]:
     """Makes shards of random words and a two-layer BERT's config, and returns the flags that name them."""
     draw = random.Random(0)

@@ -9,9 +9,8 @@ import shutil
 import tempfile
 from pathlib import Path
 from statistics import median
-from typing import Any
 
-from benchmarks.harness import describe_machine, flags, python, read_metrics, run
+from benchmarks.harness import describe_machine, flags, python, read_metrics, run, tokens_per_second
 
 
 def main() -> None:
@@ -48,7 +47,7 @@ def main() -> None:
             on_gpu = plain[-1]["peak_memory_mb"] is not None
             our_memory = ours[-1]["peak_memory_mb"] if on_gpu else our_resident / 1e6
             plain_memory = plain[-1]["peak_memory_mb"] if on_gpu else plain_resident / 1e6
-            our_speed, plain_speed = (_tokens_per_second(lines, args.warmup) for lines in (ours, plain))
+            our_speed, plain_speed = (tokens_per_second(lines, args.warmup) for lines in (ours, plain))
             speeds.append(our_speed / plain_speed)
             memories.append(our_memory / plain_memory)
             row = (our_speed, plain_speed, our_memory, plain_memory)
@@ -57,11 +56,6 @@ def main() -> None:
     print(f"speed: {median(speeds):.2f} times the plain loop's ({min(speeds):.2f} to {max(speeds):.2f})")
     print(f"peak memory: {median(memories):.2f} of its ({min(memories):.2f} to {max(memories):.2f})")
     print(f"on {'a GPU, with ' if on_gpu else ''}{describe_machine()}")
-
-
-def _tokens_per_second(lines: list[dict[str, Any]], warmup: int) -> float:
-    first, last = lines[warmup - 1], lines[-1]
-    return (last["tokens"] - first["tokens"]) / (last["elapsed"] - first["elapsed"])
 
 
 if __name__ == "__main__":

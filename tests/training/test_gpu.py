@@ -1,13 +1,14 @@
 """The CUDA paths against the same references as the CPU's: `launch/test.sh -m gpu`."""
 
 import json
+import shutil
 
 import pytest
 import reference
 import torch
-from support import column, start, weights
+from support import column, start, weights, write_json
 
-from trainer.model import attention
+from trainer.model import attention, head
 
 pytestmark = [
     pytest.mark.gpu,
@@ -83,6 +84,35 @@ def test_the_defaults_on_a_gpu_are_half_precision_and_packed_and_a_resume_keeps_
     assert settings["precision"] in ("bf16", "fp16")
     assert column(run, "loss") == pytest.approx(column(unbroken, "loss"), rel=1e-3)
     assert {tensor.dtype for tensor in weights(run / "final").values()} == {torch.float32}
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("fp16", 5e-3), ("bf16", 2e-2)])
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        ("gpt2", {"freeze_body": True}),
+        ("llama", {"lora_rank": 2, "gradient_checkpointing": True}),
+        ("qwen2", {}),
+        ("mixtral", {}),
+        ("bloom", {}),
+    ],
+)
+def test_tuning_on_a_gpu_follows_the_cpus_curve(
+    train, chat, causal_toy, tmp_path, monkeypatch, kind, change, precision, tolerance
+):
+    if precision == "bf16":
+        needs_ampere()
+    monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 3000)  # several chunks
+    model = shutil.copytree(causal_toy / kind, tmp_path / kind)
+    stored = json.loads((model / "config.json").read_text())
+    write_json(model / "config.json", stored | {key: 0.0 for key in stored if "drop" in key})
+    settings = chat | change | {"model_name_or_path": model}
+    run = train("gpu", **settings | {"device": "cuda", "precision": precision})
+    on_cpu = train("cpu", **settings)
+    for key in ("loss", "eval_loss", "balance_loss"):
+        assert column(run, key) == pytest.approx(column(on_cpu, key), rel=tolerance)
+    layouts = [json.loads((at / "run.json").read_text())["settings"]["layout"] for at in (run, on_cpu)]
+    assert layouts[0] == layouts[1]
 
 
 def test_two_gpus_over_nccl_give_the_curve_of_one(base, train, tmp_path):
