@@ -1,25 +1,38 @@
-"""The command line: `python -m data_tools tokenizer | build | index | inspect | verify`."""
+"""The command line: `python -m data_tools tokenizer | build | index | mix | inspect | verify`."""
 
 import argparse
 import json
 import logging
 import os
+import re
 import sys
+from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
 
 from data_tools import report
 from data_tools.arguments import Parser, below_one, natural, positive_int
 from data_tools.build import DEFAULT_SHARD_SIZE, BuildOptions, build
-from data_tools.errors import ShardloopError, exit_status
+from data_tools.errors import ShardloopError, exit_status, printable
 from data_tools.index import load_index
-from data_tools.inputs import find_corpus_files
+from data_tools.mix import mix
+from data_tools.parts import Part
 from data_tools.readers import Corpus
 from data_tools.scan import find_shards, index_shards, verify
+from data_tools.strays import find_corpus_files
 from data_tools.tokenizer import load_tokenizer
 from data_tools.vocabulary import train_tokenizer
 
 log = logging.getLogger("shardloop")
+
+
+def _show(lines: Iterable[str]) -> None:
+    print(*map(printable, lines), sep="\n")
+
+
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
 
 
 def _options(args: argparse.Namespace) -> BuildOptions:
@@ -32,30 +45,46 @@ def _corpus(args: argparse.Namespace) -> Corpus:
 
 
 def _tokenizer(args: argparse.Namespace) -> None:
-    size = train_tokenizer(_corpus(args), args.output_dir, args.kind, args.vocab_size, args.lowercase)
+    corpus = _corpus(args)
+    size = train_tokenizer(corpus, args.output_dir, args.kind, args.vocab_size, args.lowercase)
     print(f"{args.output_dir}: a {args.kind} tokenizer of {size:,} tokens")
+    if corpus.skipped:
+        print(f"bad rows skipped: {corpus.skipped:,}")
 
 
 def _build(args: argparse.Namespace) -> None:
     corpus, tokenizer = _corpus(args), load_tokenizer(args.tokenizer_dir, args.trust_remote_code)
-    built = build(corpus, tokenizer, args.tokenizer_dir, args.output_dir, _options(args), args.shard_size)
-    print(*built.summary(), sep="\n")
+    built = build(
+        corpus,
+        tokenizer,
+        args.tokenizer_dir,
+        args.output_dir,
+        _options(args),
+        args.shard_size,
+        args.num_workers,
+        args.part,
+    )
+    _show(built.summary())
 
 
 def _index(args: argparse.Namespace) -> None:
     print(index_shards(find_shards(args.inputs), args.output).summary())
 
 
+def _mix(args: argparse.Namespace) -> None:
+    _show(index.summary() for index in mix(args.indexes, args.output, args.allow_missing_parts))
+
+
 def _inspect(args: argparse.Namespace) -> None:
     index = load_index(args.index)
-    summary = report.summarise(index)
+    summary = report.summarise(index, args.max_seq_length, args.tokenizer_dir, args.trust_remote_code)
     samples = report.samples(index, args.show, args.tokenizer_dir, args.trust_remote_code)
     if args.json:
         print(json.dumps(summary | {"samples": samples}))
         return
     print(report.format_summary(summary))
     for sample in samples:
-        print(f"\n{sample['place']}\n  {sample['text']}")
+        _show(["", sample["place"], f"  {sample['text']}"])
 
 
 def _verify(args: argparse.Namespace) -> None:
@@ -75,6 +104,13 @@ def _encoding(name: str) -> str:
     return name
 
 
+def _part(text: str) -> Part:
+    found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)
+    if not found or int(found[1]) >= int(found[2]):
+        raise argparse.ArgumentTypeError(f"must be I/N with I from 0 to N - 1, such as 0/8, not {text!r}")
+    return Part(int(found[1]), int(found[2]))
+
+
 def make_parser() -> Parser:
     parser = Parser(prog="python -m data_tools", description="Turn text files into indexed token shards.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -85,8 +121,9 @@ def make_parser() -> Parser:
         return sub
 
     tokenizer = command("tokenizer", _tokenizer, "train a tokenizer that AutoTokenizer loads")
-    builder = command("build", _build, "tokenise text into shards and their index")
+    builder = command("build", _build, "tokenise text or chats into shards and their index")
     indexer = command("index", _index, "index token JSONL that you made yourself")
+    mixer = command("mix", _mix, "write one index over several, with repeats")
     inspector = command("inspect", _inspect, "show an index's counts, lengths and samples")
     verifier = command("verify", _verify, "check every shard against its index")
 
@@ -103,7 +140,7 @@ def make_parser() -> Parser:
             default="auto",
             help="what one document is in plain text (default: decided for each file)",
         )
-        add("--text_field", default="text", help="the field of JSONL that holds the text (default: text)")
+        add("--text_field", default="text", help="the field or column that holds the text (default: text)")
         add("--encoding", type=_encoding, default="utf-8", help="of files without a byte-order mark")
         add(
             "--on_bad",
@@ -127,11 +164,23 @@ def make_parser() -> Parser:
     add("--chat_format", default="auto", help="a layout's name or a .jinja file (default: the tokenizer's)")
     add("--max_seq_length", type=positive_int, default=2048, help="split longer chats (default: 2048)")
     add("--shard_size", type=positive_int, default=DEFAULT_SHARD_SIZE, help="in bytes (default: 256 MiB)")
+    add("--num_workers", type=natural, help="processes that tokenise (default: the cores, if there is work)")
+    add("--part", type=_part, metavar="I/N", help="build only part I of N, from 0; `mix` joins the parts")
 
-    indexer.add_argument("--output", type=Path, required=True, metavar="FILE", help="the index to write")
+    add = mixer.add_argument
+    add(
+        "indexes",
+        nargs="+",
+        metavar="INDEX[:REPEAT]",
+        help="3 is three passes an epoch, 0.25 a rotating quarter",
+    )
+    add("--allow_missing_parts", action="store_true", help="join some parts of a build without the others")
+    for sub in (indexer, mixer):
+        sub.add_argument("--output", type=Path, required=True, metavar="FILE", help="the index to write")
 
     add = inspector.add_argument
     add("--json", action="store_true", help="print one JSON object")
+    add("--max_seq_length", type=positive_int, help="count what this length would cut (default: 512)")
     add("--show", type=natural, default=0, metavar="N", help="decode the first N records")
     add("--tokenizer_dir", help="decode with this tokenizer (default: the one that built the shards)")
     return parser
@@ -144,6 +193,7 @@ def main(argv: list[str] | None = None) -> int:
 
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     log.handlers = [logging.StreamHandler()]
+    log.handlers[0].setFormatter(_PrintableFormatter())
     log.setLevel(logging.INFO)
     return exit_status(run)
 

@@ -9,20 +9,20 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from itertools import product
 from pathlib import Path
 
-from data_tools.build import BuildOptions, Built, build
+from data_tools.build import BuildOptions, Built, build, recipe
 from data_tools.encoders import make_encoder
 from data_tools.errors import ShardloopError
 from data_tools.index import Index, is_index, load_index
-from data_tools.inputs import expand_home, find_corpus_files
+from data_tools.inputs import expand_home
 from data_tools.lines import read_lines
 from data_tools.readers import Corpus
 from data_tools.scan import find_shards, index_shards, seems_jsonl
 from data_tools.storage import file_checksum, json_checksum, locked, read_json, stamp, write_json
-from data_tools.tokenizer import identity, load_tokenizer
+from data_tools.strays import find_corpus_files
+from data_tools.tokenizer import load_tokenizer
 
 log = logging.getLogger("shardloop")
 
@@ -56,18 +56,10 @@ def build_cached(
     corpus = Corpus(find_corpus_files(inputs, cache_dir, leave_out), options)
     tokenizer = load_tokenizer(tokenizer_dir, trust_remote_code)
     _, chat = make_encoder(corpus.kind, tokenizer, options)
-    # The layout stands for --chat_format, which may be the name of a file; text depends on neither flag.
-    settings = asdict(options) | {
-        "chat_format": chat and chat.template,
-        "max_seq_length": chat and chat.max_length,
-    }
-    if chat and not options.chat_format.endswith(".jinja"):
-        settings["layout"] = options.chat_format
+    settings = [recipe(corpus, tokenizer, options, chat), options.on_bad]
     with locked(cache_dir / ".build-lock"):
         contents = list(zip(_checksums(corpus.files, cache_dir), corpus.forms.values(), strict=True))
-        folder = (
-            cache_dir / f"built-{json_checksum([contents, corpus.kind, identity(tokenizer), settings])[:16]}"
-        )
+        folder = cache_dir / f"built-{json_checksum([contents, settings])[:16]}"
         if not (built := _built_before(folder)):
             for side in (folder, folder / "valid"):
                 (side / "index.json").unlink(missing_ok=True)
@@ -75,7 +67,7 @@ def build_cached(
             write_json(folder / "counts.json", built.counts)
     for line in built.summary():
         log.info("%s", line)
-    return built.train
+    return load_index(folder)
 
 
 def _built_before(folder: Path) -> Built | None:
@@ -84,7 +76,7 @@ def _built_before(folder: Path) -> Built | None:
         valid = load_index(folder / "valid") if train.has_valid_split else None
         for shard in train.shards + (valid.shards if valid else ()):
             shard.check_files()
-        return Built(train, valid, Counter(read_json(folder / "counts.json")))
+        return Built(folder, train, valid, Counter(read_json(folder / "counts.json")))
     return None
 
 

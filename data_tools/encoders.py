@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from data_tools import limits
 from data_tools.chat import ChatEncoder, ChatInfo
 from data_tools.index import CHAT, TEXT
+from data_tools.long_text import PIECE, in_pieces
 from data_tools.options import BuildOptions
-from data_tools.records import Line, check_fields, encode_record, text_line
+from data_tools.records import Line, check_fields, encode_record, join_lines, text_line
 from data_tools.rows import Bad
 from data_tools.tokenizer import vocabulary_size
 
@@ -15,6 +17,7 @@ Encoded = tuple[list[Line], bytes, dict[str, int]]
 Encoder = Callable[[list[Any]], list[Encoded | Bad]]
 
 UNKNOWN, EMPTY = "unknown tokens", "empty documents"
+_NO_COUNTS: dict[str, int] = {}
 _NOTHING: Encoded = ([], b"", {EMPTY: 1})
 
 
@@ -28,22 +31,44 @@ def make_encoder(kind: str, tokenizer: Any, options: BuildOptions) -> tuple[Enco
 
 
 class TextEncoder:
+    """Holds only the Rust tokenizer, so that a worker starts without transformers."""
+
     def __init__(self, tokenizer: Any) -> None:
         self.backend, self.unknown = tokenizer.backend_tokenizer, tokenizer.unk_token_id
+        self.splits_special_tokens = self.backend.encode_special_tokens
 
     def __call__(self, rows: list[Any]) -> list[Encoded | Bad]:
-        texts = [row if isinstance(row, str) else "" for row in rows]
+        self.backend.encode_special_tokens = self.splits_special_tokens  # pickling loses it
+        texts = [row if isinstance(row, str) and len(row) <= 2 * PIECE else "" for row in rows]
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         results: list[Encoded | Bad] = []
         for row, encoding in zip(rows, encodings, strict=True):
             if isinstance(row, Bad):
                 results.append(row)
-            elif (ids := encoding.ids) and not row.isspace():
-                line = text_line(ids)
-                results.append(([line], line[0], {UNKNOWN: ids.count(self.unknown)}))
-            else:
+            elif row.isspace():
                 results.append(_NOTHING)
+            elif ids := encoding.ids:
+                line = text_line(ids)
+                unknown = 0 if self.unknown is None else ids.count(self.unknown)
+                results.append(([line], line[0], {UNKNOWN: unknown} if unknown else _NO_COUNTS))
+            else:
+                results.append(self._long(row) if len(row) > 2 * PIECE else _NOTHING)
         return results
+
+    def _long(self, text: str) -> Encoded | Bad:
+        def encode(piece: str) -> list[int]:
+            return self.backend.encode_batch_fast([piece], add_special_tokens=False)[0].ids
+
+        lines, unknown = [], 0
+        for ids in filter(None, in_pieces(text, encode)):
+            lines.append(text_line(ids))
+            unknown += ids.count(self.unknown)
+        if sum(len(line[0]) for line in lines) > limits.LONGEST_SHARD_LINE:
+            return Bad(limits.too_long_for_a_shard())
+        if not lines:
+            return _NOTHING
+        line = join_lines(lines, [])
+        return [line], line[0], {UNKNOWN: unknown}
 
 
 class _RecordEncoder:
@@ -67,6 +92,10 @@ class ChatsEncoder(_RecordEncoder):
     def __init__(self, tokenizer: Any, options: BuildOptions) -> None:
         super().__init__(tokenizer)
         self.encoder = ChatEncoder(tokenizer, options.chat_format, options.max_seq_length)
+        self._arguments = tokenizer, options
+
+    def __reduce__(self) -> tuple[Any, ...]:  # a compiled template cannot be pickled
+        return ChatsEncoder, self._arguments
 
     def encode(self, fields: dict[str, Any]) -> Encoded:
         chat = self.encoder.encode(fields)

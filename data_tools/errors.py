@@ -1,9 +1,14 @@
 """The one exception that reaches the user as a message instead of a traceback."""
 
 import errno
+import importlib
 import io
+import re
 import sys
 from collections.abc import Callable
+from typing import Any
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class ShardloopError(Exception):
@@ -21,6 +26,18 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
+def printable(text: str) -> str:
+    """With control characters spelt out: in a sample or a file's name they could rewrite the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def import_extra(module: str, extra: str, why: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ShardloopError(f'{why}, which needs {module}; install it: pip install ".[{extra}]"') from error
+
+
 def exit_status(command: Callable[[], None]) -> int:
     """Run a single-process command, and turn its failure into one line and a status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -29,9 +46,8 @@ def exit_status(command: Callable[[], None]) -> int:
         command()
     except (ShardloopError, OSError) as error:
         if not isinstance(error, BrokenPipeError):  # `| head` has seen enough
-            print(
-                f"error: {describe_os_error(error) if isinstance(error, OSError) else error}", file=sys.stderr
-            )
+            message = describe_os_error(error) if isinstance(error, OSError) else str(error)
+            print("error:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

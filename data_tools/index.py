@@ -6,10 +6,12 @@ single records by their offsets. docs/index-format.md is the specification.
 
 import hashlib
 import os
+import re
 import struct
 import zlib
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
+from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,8 @@ ROW = np.dtype([("offset", "<u8"), ("bytes", "<u4"), ("tokens", "<u4"), ("crc32"
 _pack_row = struct.Struct("<QIII").pack
 _COUNTS = ("records", "tokens", "bytes", "max_id", "max_token_type", "with_mlm_labels", "with_labels")
 SKIPPED_FILE = "skipped.jsonl"  # beside a built index: the rows that `--on_bad skip` passed over
+PART_FILE = "part.json"  # likewise: which `--part` it is
+NEXT_FILE = ".index.next"  # an index that is about to be renamed to index.json
 REMEDY = "restore it, or build or index the data again"
 
 
@@ -97,12 +101,24 @@ def _read(path: Path, offset: int, size: int) -> bytes:
 class TableWriter:
     """Is shown every line of a shard, in order, and writes the shard's table."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, mode: str = "wb") -> None:
         self.path = path
         self.records = self.tokens = self.bytes = 0
         self.max_id = self.max_token_type = self.with_mlm_labels = self.with_labels = 0
-        self._file = path.open("wb")
+        self._file = path.open(mode)
         self._sha256 = hashlib.sha256()
+
+    @classmethod
+    def continuing(cls, shard: Shard) -> "TableWriter":
+        """From a state that `so_far` returned. Rows that were written after it are dropped."""
+        with shard.path.open("rb") as file:
+            sha256 = hashlib.file_digest(file, "sha256")
+        if sha256.hexdigest() != shard.sha256 or shard.table.stat().st_size < shard.records * ROW.itemsize:
+            raise ShardloopError(f"{shard.path} has changed")
+        os.truncate(shard.table, shard.records * ROW.itemsize)
+        table = cls(shard.table, "ab")
+        vars(table).update({name: getattr(shard, name) for name in _COUNTS}, _sha256=sha256)
+        return table
 
     def add(self, line: bytes, tokens: int, max_id: int, extras: Extras | None) -> None:
         self._file.write(_pack_row(self.bytes, len(line), tokens, zlib.crc32(line)))
@@ -120,11 +136,26 @@ class TableWriter:
         self._sha256.update(line)
         self.bytes += len(line)
 
-    def finish(self, shard: Path) -> Shard:
-        self._file.close()
+    def so_far(self, shard: Path) -> Shard:
+        self._file.flush()
         sync(self.path)
         counts = {name: getattr(self, name) for name in _COUNTS}
         return Shard(shard, self.path, sha256=self._sha256.hexdigest(), **counts)
+
+    def finish(self, shard: Path) -> Shard:
+        with self._file:
+            return self.so_far(shard)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+@dataclass(frozen=True)
+class Source:
+    """In a mix: so many consecutive shards, and how often an epoch passes over them."""
+
+    shards: int
+    repeat: Fraction
 
 
 @dataclass(frozen=True)
@@ -137,6 +168,7 @@ class Index:
     shards: tuple[Shard, ...]
     has_valid_split: bool = False  # `valid/` beside it was held out from the same text
     chat: ChatInfo | None = None  # how chats were laid out; for that kind alone
+    sources: tuple[Source, ...] = ()  # of a mix; without any, an epoch is one pass over every shard
 
     @cached_property
     def _starts(self) -> np.ndarray:
@@ -153,7 +185,18 @@ class Index:
     @property
     def fingerprint(self) -> str:
         """Names the data by its content, wherever it is stored."""
-        return json_checksum([self.kind, *(shard.sha256 for shard in self.shards)])
+        return json_checksum([self.kind, *(shard.sha256 for shard in self.shards), *self._listed_sources])
+
+    @property
+    def _listed_sources(self) -> list[dict[str, Any]]:
+        return [{"shards": source.shards, "repeat": str(source.repeat)} for source in self.sources]
+
+    @property
+    def spans(self) -> list[tuple[range, Fraction]]:
+        """Each source's records and repeat. An index that is no mix is one source."""
+        sources = self.sources or [Source(len(self.shards), Fraction(1))]
+        edges = self._starts[np.cumsum([0, *(source.shards for source in sources)])].tolist()
+        return [(range(edges[n], edges[n + 1]), source.repeat) for n, source in enumerate(sources)]
 
     @property
     def tokenizer_source(self) -> str | None:
@@ -198,13 +241,14 @@ class Index:
             self.path,
             {
                 # The oldest version that can say it, so that older releases open what they can.
-                "format_version": 2 if self.chat else 1,
+                "format_version": 2 if self.chat or self.sources else 1,
                 "kind": self.kind,
                 "records": self.records,
                 "tokens": self.tokens,
                 "has_valid_split": self.has_valid_split,
                 "tokenizer": asdict(self.tokenizer) if self.tokenizer else None,
                 **({"chat": asdict(self.chat)} if self.chat else {}),
+                **({"sources": self._listed_sources} if self.sources else {}),
                 "shards": shards,
             },
         )
@@ -232,7 +276,7 @@ def check_alike(name: Path, index: Index, other_name: Path, other: Index) -> Non
         problem = "were not built with the same chat format; build both with one"
     else:
         return
-    raise ShardloopError(f"{name} and {other_name} {problem}, or index them apart")
+    raise ShardloopError(f"{name} and {other_name} {problem}, or keep them apart")
 
 
 def is_index(document: Any) -> bool:
@@ -242,7 +286,7 @@ def is_index(document: Any) -> bool:
 def load_index(path: Path) -> Index:
     """Open an index file, or the `index.json` of a folder."""
     path = path / "index.json" if path.is_dir() else path
-    document = {} if path.suffix.lower() == ".jsonl" else read_json(path)  # a shard may be huge
+    document = {} if path.suffix.lower() == ".jsonl" else read_json(_current(path))  # a shard may be huge
     if not is_index(document):
         raise ShardloopError(f"{path} is not an index; make one with `python -m data_tools build` or `index`")
     check_version(path, "index", document["format_version"], FORMAT_VERSION)
@@ -261,7 +305,13 @@ def load_index(path: Path) -> Index:
         )
         tokenizer = TokenizerInfo(**document["tokenizer"]) if document["tokenizer"] else None
         chat = ChatInfo(**document["chat"]) if document["kind"] == CHAT else None
-        index = Index(path, document["kind"], tokenizer, shards, document["has_valid_split"], chat)
+        sources = tuple(
+            Source(each["shards"], _fraction(each["repeat"])) for each in document.get("sources", ())
+        )
+        index = Index(path, document["kind"], tokenizer, shards, document["has_valid_split"], chat, sources)
+        counts = [source.shards for source in sources]
+        if sources and (sum(counts) != len(shards) or any(type(n) is not int or n < 1 for n in counts)):
+            raise ValueError("its sources do not cover its shards")
         if index.kind not in (TEXT, TOKENS, CHAT):
             raise ValueError(f"unknown kind of record {index.kind!r}")
         for shard in shards:
@@ -276,6 +326,20 @@ def load_index(path: Path) -> Index:
         cause = f"no {error} entry" if isinstance(error, KeyError) else error
         raise ShardloopError(f"{path} is damaged ({cause}); {REMEDY}") from error
     return index
+
+
+def _fraction(text: str) -> Fraction:
+    if not re.fullmatch(r"[1-9]\d{0,99}(/[1-9]\d{0,99})?", text):
+        raise ValueError(f"a repeat of {text!r}")
+    return Fraction(text)
+
+
+def _current(path: Path) -> Path:
+    """A build that was killed between its two renames has left its validation index waiting."""
+    waiting = path.with_name(NEXT_FILE)
+    if path.parts[-2:] == ("valid", "index.json") and waiting.exists():
+        return path if (path.parent.parent / NEXT_FILE).exists() else waiting
+    return path
 
 
 def check_version(path: Path, what: str, found: object, known: int) -> None:

@@ -1,14 +1,11 @@
 """Expands the INPUT arguments (files, folders, globs) into an ordered list of files."""
 
 import glob
-import logging
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from data_tools.errors import ShardloopError
-
-log = logging.getLogger("shardloop")
 
 # What operating systems and archivers leave in people's folders.
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
@@ -54,23 +51,3 @@ def _walk(folder: Path, seen_folders: set[Path]) -> Iterator[Path]:
             yield path
         elif path.resolve() not in seen_folders:
             yield from _walk(path, seen_folders)
-
-
-def find_corpus_files(inputs: Iterable[str], output_dir: Path, leave_out: Iterable[Path] = ()) -> list[Path]:
-    """`find_files` for raw text, without the tokenizers and shards that were written among it."""
-    inputs = list(inputs)
-    if any(expand_home(argument).resolve() == output_dir.resolve() for argument in inputs):
-        raise ShardloopError(f"{output_dir} is both an input and --output_dir; choose another --output_dir")
-    files = find_files(inputs, [output_dir, *leave_out])
-    named = {expand_home(argument) for argument in inputs}
-    ours = {file.parent for file in files if file.name == "tokenizer_config.json" or _is_table(file)}
-    for folder in sorted(ours & {file.parent for file in files if file not in named}):
-        log.warning("%s: left out, as it holds a tokenizer or shards and not text", folder)
-    files = [file for file in files if file in named or file.parent not in ours]
-    if not files:
-        raise ShardloopError(f"no text files in {', '.join(inputs)}; the corpus is empty")
-    return files
-
-
-def _is_table(file: Path) -> bool:
-    return file.name.startswith("shard-") and file.suffix == ".idx"

@@ -1,6 +1,7 @@
 """How large a record may be. Past these limits a reader refuses, instead of filling the memory."""
 
 LONGEST_RECORD = 2**29  # characters; a document of 100 MB fits even when JSON spells it in \u escapes
+LONGEST_SHARD_LINE = 2**30  # bytes, which is some 200 million tokens
 DEEPEST_NESTING = 200  # lists and objects within each other
 
 
@@ -8,6 +9,12 @@ def too_long() -> str:
     return (
         f"a record longer than the limit of {LONGEST_RECORD:,} characters; "
         "break it up, or leave the file out if it is not a corpus"
+    )
+
+
+def too_long_for_a_shard() -> str:
+    return (
+        f"its tokens take more than the limit of {LONGEST_SHARD_LINE:,} bytes in a shard; break the record up"
     )
 
 

@@ -3,7 +3,6 @@
 import codecs
 import io
 import lzma
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +11,9 @@ from typing import BinaryIO, TextIO
 
 from data_tools import limits
 from data_tools.errors import ShardloopError
+from data_tools.not_data import check_start
 from data_tools.rows import Bad
-from data_tools.streams import NOT_TEXT, decompressor
+from data_tools.streams import COMPRESSED_SUFFIXES, is_cut_header, unwrap
 
 _BYTE_ORDER_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
     codecs.BOM_UTF32_LE: "utf-32",
@@ -38,13 +38,17 @@ class TextFile:
         self.number += text.count("\n")
         return text
 
-    def lines(self, mark: str = "\ufeff") -> Iterator[tuple[int, str | Bad]]:
+    def raw_lines(self, mark: str = "\ufeff") -> Iterator[str]:
         """`mark` is taken off every line, since joined files have byte-order marks in the middle."""
         while line := self.text.readline(limits.LONGEST_RECORD + 1):
             self.number += 1
             if len(line) > limits.LONGEST_RECORD:
                 raise ShardloopError(f"{self.path}:{self.number}: {limits.too_long()}")
-            yield self.number, self.flaw(line) or line.removeprefix(mark)
+            yield line.removeprefix(mark)
+
+    def lines(self, mark: str = "\ufeff") -> Iterator[tuple[int, str | Bad]]:
+        for line in self.raw_lines(mark):
+            yield self.number, self.flaw(line) or line
 
     def flaw(self, text: str) -> Bad | None:
         if "\0" in text:
@@ -76,15 +80,10 @@ def open_text(path: Path, encoding: str = "utf-8") -> Iterator[TextFile]:
     with path.open("rb") as stored:
         file = TextFile(path, stored)
         try:
-            opener = decompressor(stored.peek(16))
-            if path.suffix.lower() in (".gz", ".bz2", ".xz") and len(stored.peek(16)) < 2:
+            if path.suffix.lower() in COMPRESSED_SUFFIXES and is_cut_header(stored.peek(16)):
                 raise EOFError("it ends before its header does")
-            stream = opener(stored) if opener else stored
-            head = stream.read(512)
-            stream.seek(0)
-            for magic, what in NOT_TEXT.items():
-                if re.match(magic, head):
-                    raise ShardloopError(f"{path}: this is {what}")
+            stream, head = unwrap(stored)
+            check_start(path, head)
             marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark))
             file.encoding = next(marked, encoding)
             file.text = io.TextIOWrapper(stream, file.encoding, errors="surrogateescape")

@@ -14,7 +14,7 @@ from typing import Any
 from data_tools.chat import is_chat
 from data_tools.errors import ShardloopError
 from data_tools.fields import folded, kind_of, no_known_field, text_of
-from data_tools.forms import DESCRIPTIONS, detect_form, read_rows
+from data_tools.forms import COLUMNAR, DESCRIPTIONS, PLAIN_TEXT, detect_form, read_rows
 from data_tools.index import CHAT, TEXT, TOKENS
 from data_tools.lines import has_surrogate
 from data_tools.options import ReadOptions
@@ -23,6 +23,7 @@ from data_tools.rows import Bad, Value
 
 log = logging.getLogger("shardloop")
 
+Position = tuple[int, int]  # of a row: the first two of the following
 Row = tuple[int, int, int, Value]  # the file's number, the row's number in it (both from 0), its line
 
 _KIND_NAMES = {TEXT: "text", CHAT: "chats", TOKENS: "tokens"}
@@ -40,6 +41,8 @@ class Corpus:
             others = f" and {count - 1} more" if count > 1 else ""
             log.info("%s%s: read as %s", first, others, DESCRIPTIONS[form])
         self.kind = self._one_kind()
+        self.skipped, self._last_reported = 0, (0, -1)  # by `documents`
+        self._row_counts: dict[int, int] = {}
 
     def __str__(self) -> str:
         first, *others = self.files
@@ -47,22 +50,36 @@ class Corpus:
 
     def place(self, file: int, number: int, line: int) -> str:
         path = self.files[file]
+        if self.forms[path] in COLUMNAR:
+            return f"{path}: row {line}"
+        # An array may be all on one line.
         return f"{path}:{line}: record {number + 1}" if self.forms[path] == "json" else f"{path}:{line}"
 
-    def rows(self, activity: str | None) -> Iterator[Row]:
+    def rows(
+        self, activity: str | None, start: Position = (0, 0), stop: Position | None = None
+    ) -> Iterator[Row]:
         """`activity` labels a progress bar, which a terminal gets unless that is None."""
-        sizes = [file.stat().st_size for file in self.files]
+        stop = stop or (len(self.files), 0)
+        files = range(start[0], stop[0] + bool(stop[1]))
+        sizes = [self.files[file].stat().st_size for file in files]
         with byte_bar(activity, sum(sizes)) as bar:
             done = 0
 
             def show(position: int) -> None:
                 bar.update(done + position - bar.n)
 
-            for file, size in enumerate(sizes):
-                for number, (line, value) in enumerate(self._read(file, show)):
-                    yield file, number, line, self._content(value)
+            for file, size in zip(files, sizes, strict=True):
+                first, last = start[1] if file == start[0] else 0, stop[1] if file == stop[0] else None
+                with closing(self._read(file, show)) as rows:
+                    for number, (line, value) in enumerate(islice(rows, first, last), first):
+                        yield file, number, line, self._content(value)
                 show(size)
                 done += size
+
+    def count_rows(self, file: int) -> int:
+        if file not in self._row_counts:
+            self._row_counts[file] = sum(1 for _ in self._read(file))
+        return self._row_counts[file]
 
     def documents(self, activity: str | None) -> Iterator[str]:
         """The text alone, to train a tokenizer on."""
@@ -73,6 +90,9 @@ class Corpus:
                 raise ShardloopError(f"{self}: holds {_KIND_NAMES[self.kind]}; train the tokenizer on text")
             elif self.options.on_bad == "error":
                 raise ShardloopError(f"{self.place(file, number, line)}: {value.cause}")
+            elif (file, number) > self._last_reported:  # the corpus is read several times
+                log.warning("skipped %s: %s", self.place(file, number, line), value.cause)
+                self._last_reported, self.skipped = (file, number), self.skipped + 1
 
     def _read(self, file: int, on_progress: Callable[[int], object] = lambda position: None) -> Any:
         return read_rows(self.files[file], self.forms[self.files[file]], self.options, on_progress)
@@ -99,7 +119,7 @@ class Corpus:
     def _kind_of_file(self, file: int, is_first: bool) -> str | None:
         """By its first record that is of any kind. None if it has no usable row."""
         path = self.files[file]
-        if self.forms[path] in ("line", "paragraph", "file"):
+        if self.forms[path] in PLAIN_TEXT:
             return TEXT
         unknown = None
         with closing(self._read(file)) as rows:

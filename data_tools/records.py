@@ -9,9 +9,9 @@ from data_tools import limits
 
 IGNORE = -100  # the label of a position that adds nothing to the loss
 LABEL_FIELDS = ("mlm_labels", "labels")
-_FIELDS = ("input_ids", "token_type_ids", "attention_mask", *LABEL_FIELDS)
+FIELDS = ("input_ids", "token_type_ids", "attention_mask", *LABEL_FIELDS)
 _LARGEST_ID = 2**31 - 1
-_ARRAY_ADVICE = "write a JSON array as JSONL (`jq -c '.[]'`)"
+_ARRAY_ADVICE = "write a JSON array as JSONL (`jq -c '.[]'`), or give it to `build` as a file of its own"
 
 _OPENING, _CLOSING = b'{"input_ids":[', b"]}\n"
 _dumps = json.JSONEncoder(separators=(",", ":")).encode
@@ -38,7 +38,7 @@ def join_lines(lines: list[Line], glue: list[int]) -> Line:
     comma = b"".join(b",%d" % id_ for id_ in glue) + b","
     data = _OPENING + comma.join(line[0][len(_OPENING) : -len(_CLOSING)] for line in lines) + _CLOSING
     tokens = sum(line[1] for line in lines) + len(glue) * (len(lines) - 1)
-    return data, tokens, max(*(line[2] for line in lines), *glue), None
+    return data, tokens, max([line[2] for line in lines] + glue), None
 
 
 def encode_record(record: Record) -> Line:
@@ -69,7 +69,7 @@ def check_fields(fields: dict[str, Any]) -> Record:
             f'no "input_ids" field (found: {field_names(fields)}); '
             "turn text into shards with `python -m data_tools build`"
         )
-    for name in _FIELDS:
+    for name in FIELDS:
         if name == "input_ids" or fields.get(name) is not None:
             _check_field(name, fields[name], fields["input_ids"])
     return _to_arrays(fields)
@@ -95,7 +95,7 @@ def _check_field(name: str, values: Any, input_ids: Any) -> None:
 
 
 def _to_arrays(fields: dict[str, Any]) -> Record:
-    record = {name: np.array(fields[name], np.int32) for name in _FIELDS if fields.get(name) is not None}
+    record = {name: np.array(fields[name], np.int32) for name in FIELDS if fields.get(name) is not None}
     if "attention_mask" not in record:
         return record
     real = record.pop("attention_mask") == 1

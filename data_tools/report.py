@@ -1,34 +1,34 @@
-"""What `inspect` says about an index: counts, a histogram of lengths, and samples."""
+"""What `inspect` says about an index: survey.py's figures as text, and decoded samples."""
 
 import logging
-import re
-from collections import Counter
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from data_tools.errors import ShardloopError
+from data_tools import survey
+from data_tools.errors import ShardloopError, printable
 from data_tools.index import Index
 from data_tools.records import IGNORE, LABEL_FIELDS
 from data_tools.tokenizer import fingerprint, load_tokenizer
 
 log = logging.getLogger("shardloop")
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _SAMPLE_TOKENS = 200
 _BAR_WIDTH = 40
+_USUAL_LENGTH = 512
 
 
-def summarise(index: Index) -> dict[str, Any]:
-    counts: Counter[int] = Counter()
+def summarise(
+    index: Index, max_length: int | None, tokenizer_dir: str | None, trust_remote_code: bool
+) -> dict[str, Any]:
     for shard in index.shards:
         shard.check_files()
-        values, repeats = np.unique(shard.rows()["tokens"], return_counts=True)
-        counts.update(dict(zip(values.tolist(), repeats.tolist(), strict=True)))
-    lengths = sorted(counts)
-    cumulative = np.cumsum([counts[length] for length in lengths])
-    shares = {"min": 0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
+    unknown_id = index.tokenizer.special_ids.get("unk") if index.tokenizer else None
+    if tokenizer_dir and not index.tokenizer:
+        unknown_id = load_tokenizer(tokenizer_dir, trust_remote_code).unk_token_id
+    counts = survey.count_lengths(index)
+    max_length = max_length or (index.chat.max_length if index.chat else _USUAL_LENGTH)
     return {
         "records": index.records,
         "tokens": index.tokens,
@@ -36,28 +36,51 @@ def summarise(index: Index) -> dict[str, Any]:
         "bytes": sum(shard.bytes for shard in index.shards),
         "kind": index.kind,
         "vocab_size": index.tokenizer.size if index.tokenizer else None,
-        "lengths": {name: lengths[cumulative.searchsorted(q * index.records)] for name, q in shares.items()},
-        "histogram": [
-            {"up_to": 2**bits, "records": sum(counts[length] for length in group)}
-            for bits, group in groupby(lengths, lambda length: max(length - 1, 0).bit_length())
-        ],
+        "chat_format": index.chat.format if index.chat else None,
+        "lengths": survey.quantiles(counts),
+        "histogram": survey.histogram(counts),
+        "cut": survey.cut_by(index, counts, max_length),
+        "duplicates": survey.duplicates(index),
+        "content": survey.content(index, unknown_id),
+        "sources": survey.sources(index),
     }
 
 
 def format_summary(summary: dict[str, Any]) -> str:
+    records, cut, duplicates, content = (
+        summary[name] for name in ("records", "cut", "duplicates", "content")
+    )
     vocabulary = f", vocabulary of {summary['vocab_size']:,}" if summary["vocab_size"] else ""
+    layout = f", format {summary['chat_format']}" if summary["chat_format"] else ""
+    about = "" if duplicates["exact"] else "about "
+    sampled = (
+        "" if content["records_read"] == records else f" (in {content['records_read']:,} of the records)"
+    )
     lines = [
-        f"records  {summary['records']:,} ({summary['kind']}{vocabulary})",
+        f"records  {records:,} ({summary['kind']}{layout}{vocabulary})",
         f"tokens   {summary['tokens']:,}",
         f"shards   {summary['shards']:,} ({summary['bytes'] / 1e6:,.1f} MB)",
         "lengths  " + ", ".join(f"{name} {value:,}" for name, value in summary["lengths"].items()),
-        "",
+        f"cut      at length {cut['max_seq_length']:,}: {cut['records']:,} records"
+        f" ({cut['records'] / records:.1%}) are longer, by {cut['tokens']:,} tokens"
+        f" ({cut['tokens'] / summary['tokens']:.1%})",
+        f"repeats  {about}{duplicates['records']:,} records ({duplicates['records'] / records:.1%})"
+        " are duplicates of another",
     ]
+    for name, label in (("unknown_share", "unknown "), ("labelled_share", "labelled")):
+        if content[name] is not None:
+            lines.append(f"{label} {content[name]:.2%} of the tokens{sampled}")
+    for source in summary["sources"]:
+        lines.append(
+            f"source   {source['folder']}: {source['tokens']:,} tokens x {source['repeat']}"
+            f" = {source['share']:.1%} of an epoch"
+        )
+    lines.append("")
     tallest = max(bucket["records"] for bucket in summary["histogram"])
     for bucket in summary["histogram"]:
         bar = "#" * -(-_BAR_WIDTH * bucket["records"] // tallest)
         lines.append(f"  up to {bucket['up_to']:>9,}  {bucket['records']:>11,}  {bar}")
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))
 
 
 def samples(
@@ -85,7 +108,7 @@ def render(ids: np.ndarray, labels: np.ndarray, tokenizer: Any) -> str:
         shown = [label if labelled else id_ for id_, label in group]
         text = tokenizer.decode(shown) if tokenizer else " ".join(map(str, shown))
         parts.append(f"«{text.strip(' ')}»" if labelled else text.strip(" "))
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], " ".join(parts))
+    return printable(" ".join(parts))
 
 
 def _find_tokenizer(index: Index, tokenizer_dir: str | None, trust_remote_code: bool) -> Any:

@@ -4,14 +4,16 @@ import codecs
 import logging
 import tempfile
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from tqdm import tqdm
 
+from data_tools import limits
 from data_tools.errors import ShardloopError
 from data_tools.index import (
+    PART_FILE,
     REMEDY,
     SKIPPED_FILE,
     TOKENS,
@@ -24,6 +26,7 @@ from data_tools.index import (
     publish,
 )
 from data_tools.inputs import expand_home, find_files
+from data_tools.not_data import check_start, markup
 from data_tools.progress import byte_bar
 from data_tools.records import as_line, check_record
 from data_tools.storage import file_checksum
@@ -38,7 +41,11 @@ def find_shards(inputs: Iterable[str | Path]) -> list[Path]:
     named = {expand_home(argument) for argument in inputs}
     shards, others = [], []
     for file in find_files(inputs):
-        if file not in named and file.name == SKIPPED_FILE and file.with_name("index.json").exists():
+        if (
+            file not in named
+            and file.name in (SKIPPED_FILE, PART_FILE)
+            and file.with_name("index.json").exists()
+        ):
             continue
         if file in named or seems_jsonl(file):
             shards.append(file)
@@ -116,14 +123,22 @@ def _with_origin(index: Index) -> Index:
 
 
 def _scan(path: Path, table_path: Path, bar: tqdm) -> Shard:
-    table = TableWriter(table_path)
-    with path.open("rb") as file:
-        head = file.peek(16)
+    with path.open("rb") as file, closing(TableWriter(table_path)) as table:
+        head = file.peek(512)[:512]
+        check_start(path, head)
+        if markup(head.decode(errors="replace").strip()):
+            raise ShardloopError(f"{path}: this is a web page, so a download failed; fetch it again")
         if decompressor(head):
-            raise ShardloopError(f"{path} is compressed, and training seeks in its shards; decompress it")
+            raise ShardloopError(
+                f"{path} is compressed, and training seeks in its shards; decompress it, or `build` it"
+            )
         if b"\0" in head[:16]:
-            raise ShardloopError(f"{path} is binary or UTF-16; a shard must be JSONL in UTF-8")
-        for number, line in enumerate(file, 1):
+            raise ShardloopError(
+                f"{path} is binary or UTF-16; a shard must be JSONL in UTF-8, so give it to `build`"
+            )
+        for number, line in enumerate(iter(lambda: file.readline(limits.LONGEST_SHARD_LINE + 1), b""), 1):
+            if len(line) > limits.LONGEST_SHARD_LINE:
+                raise ShardloopError(f"{path}:{number}: {limits.too_long_for_a_shard()}")
             bar.update(len(line))
             if not line.removeprefix(codecs.BOM_UTF8).strip():
                 table.skip(line)
@@ -133,7 +148,7 @@ def _scan(path: Path, table_path: Path, bar: tqdm) -> Shard:
             except ValueError as error:
                 raise ShardloopError(f"{path}:{number}: {error}") from error
             table.add(*as_line(line, record))
-    return table.finish(path)
+        return table.finish(path)
 
 
 def verify(index: Index) -> list[str]:

@@ -8,6 +8,8 @@ import pytest
 
 from data_tools.__main__ import main
 from data_tools.index import load_index
+from data_tools.options import ReadOptions
+from data_tools.readers import Corpus
 from data_tools.tokenizer import load_tokenizer
 
 PEOPLE = ["Marta", "Her brother", "The pilot", "A stranger", "Nobody"]
@@ -129,3 +131,14 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("the real corpora (../shared/data) are not beside this checkout")
     return folder
+
+
+@pytest.fixture(scope="session")
+def read():
+    """Writes a file, and returns the documents that are read from it."""
+
+    def write_and_read(name, content, **options):
+        Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return list(Corpus([Path(name)], ReadOptions(**options)).documents(None))
+
+    return write_and_read

@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_tools.errors import ShardloopError
-from data_tools.inputs import find_corpus_files, find_files
+from data_tools.inputs import find_files
 from data_tools.readers import Corpus, ReadOptions
+from data_tools.strays import find_corpus_files
 
 PARAGRAPHS = ["The café opened at six, when the\nfirst boats came in.", "Marta kept the ledger in\npencil."]
 WRAPPED = "\n\n".join(PARAGRAPHS) + "\n"
@@ -36,13 +37,8 @@ SAVED_AS = {
 }
 
 
-def read(name, content, **options):
-    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return list(Corpus([Path(name)], ReadOptions(**options)).documents(None))
-
-
 @pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
-def test_a_file_gives_the_same_documents_however_it_was_saved(save):
+def test_a_file_gives_the_same_documents_however_it_was_saved(save, read):
     assert read("a.txt", save(WRAPPED)) == PARAGRAPHS
     assert read("b.txt", save("\n".join(LINES) + "\n")) == LINES
     assert read("c.jsonl", save(JSONL)) == LINES
@@ -86,12 +82,12 @@ def test_auto_recognises_real_corpora(real_data, name, form):
 
 @settings(derandomize=True, max_examples=40, deadline=None, database=None)
 @given(st.lists(st.text(st.characters(codec="utf-8")), min_size=1), st.booleans())
-def test_jsonl_text_arrives_unchanged(texts, escaped):
+def test_jsonl_text_arrives_unchanged(read, texts, escaped):
     content = "".join(json.dumps({"text": text}, ensure_ascii=escaped) + "\n" for text in texts)
     assert read("a.jsonl", content) == texts
 
 
-def test_spaces_in_text_are_left_to_the_tokenizer(encode):
+def test_spaces_in_text_are_left_to_the_tokenizer(encode, read):
     spaced = [line.replace(" ", "\xa0") + "  " for line in LINES]
     assert read("a.txt", "\n".join(spaced)) == spaced
     assert list(map(encode, spaced)) == list(map(encode, LINES))
@@ -122,22 +118,22 @@ def test_a_missing_field_suggests_the_flag_that_works(refusal, cli, to_out, ids_
     assert ids_in("out") == [encode("Marta forgot.")]
 
 
-def test_jsonl_with_a_damaged_first_row_is_not_taken_for_prose():
+def test_jsonl_with_a_damaged_first_row_is_not_taken_for_prose(read):
     with pytest.raises(ShardloopError, match="part-00:1: not valid JSON"):
         read("part-00", JSONL[5:])
 
 
-def test_prose_that_opens_with_an_object_is_not_taken_for_jsonl():
+def test_prose_that_opens_with_an_object_is_not_taken_for_jsonl(read):
     assert read("a.txt", "\n".join(["{}", *LINES])) == ["{}", *LINES]
 
 
 @pytest.mark.parametrize("keep", [0, 1, 5, 40, -4])
-def test_a_cut_gzip_is_an_error(keep):
+def test_a_cut_gzip_is_an_error(keep, read):
     with pytest.raises(ShardloopError, match=r"a\.jsonl\.gz: cut short"):
         read("a.jsonl.gz", gzip.compress(JSONL.encode())[:keep])
 
 
-def test_another_encoding_is_refused_until_it_is_named():
+def test_another_encoding_is_refused_until_it_is_named(read):
     content = "Plain.\nThe café.\n".encode("cp1252")
     with pytest.raises(ShardloopError, match=r"a\.txt:2: not utf-8 text.*--encoding cp1252"):
         read("a.txt", content)
@@ -147,17 +143,17 @@ def test_another_encoding_is_refused_until_it_is_named():
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.csv", b"id,text\n1,hello\n", "a table"),
-        ("a.parquet", b"PAR1\x15\x04", "Parquet"),
-        ("a.arrow", b"ARROW1\0\0", "Arrow"),
-        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd\x04", "zstd"),
+        ("a.csv", b"id,body\n1,hello\n", "a.csv:1: a table with no .* pass --text_field body"),
+        ("a.parquet", b"PAR1\x15\x04", "cut short or damaged"),
+        ("a.arrow", b"ARROW1\0\0", "cut short or damaged"),
+        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd\x04", "cut short or damaged"),
         ("a.docx", b"PK\x03\x04", "zip archive"),
         ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.txt", b"Fine.\nPadded.\0\0\n", "a.txt:2: holds a NUL byte"),
         ("a.jsonl", b'{"input_ids": [1]}\n', "holds tokens"),
     ],
 )
-def test_what_is_not_read_is_refused_by_name(name, content, cause):
+def test_what_is_not_read_is_refused_by_name(name, content, cause, read):
     with pytest.raises(ShardloopError, match=cause):
         read(name, content)
 
@@ -180,6 +176,6 @@ def test_tokenizers_and_shards_written_among_the_text_are_not_read_as_text(cli, 
 
 @pytest.mark.parametrize("indent", [None, 2])
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.txt"])
-def test_a_json_array_of_records_or_strings_is_read(name, indent):
+def test_a_json_array_of_records_or_strings_is_read(name, indent, read):
     assert read(name, json.dumps([{"text": line} for line in LINES], indent=indent)) == LINES
     assert read(name, json.dumps(LINES, indent=indent)) == LINES

@@ -145,3 +145,26 @@ print(sorted({"torch", "transformers", "trainer"} & sys.modules.keys()))
 """
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     assert subprocess.check_output([sys.executable, "-c", program], env=environment).endswith(b"\n[]\n")
+
+
+def test_inspect_counts_duplicates_unknown_tokens_and_what_a_length_would_cut(cli, to_out):
+    Path("a.txt").write_text("Marta\nMarta\nMarta 三 三 三 三\nMarta\nnets", encoding="utf-8")
+    cli("build", "a.txt", *to_out, "--shard_size", 40)
+    summary = json.loads(cli("inspect", "out", "--json", "--max_seq_length", 4).out)
+    assert summary["duplicates"] == {"records": 2, "exact": True}
+    assert summary["content"]["unknown_share"] == 4 / 9
+    assert summary["cut"] == {"max_seq_length": 4, "records": 1, "tokens": 3}  # [CLS] and [SEP] take two
+    shown = cli("inspect", "out", "--max_seq_length", 4).out
+    assert all(part in shown for part in ("2 records (40.0%) are duplicates", "44.44%", "by 3 tokens"))
+
+
+def test_inspect_samples_a_large_index_and_says_so(cli, write_shard, monkeypatch):
+    monkeypatch.setattr("data_tools.survey._MOST_CHECKSUMS", 1000)
+    monkeypatch.setattr("data_tools.survey._MOST_RECORDS", 100)
+    write_shard("a.jsonl", *({"input_ids": [n % 3000, 1], "labels": [-100, 1]} for n in range(4000)))
+    cli("index", "a.jsonl", "--output", "i.json")
+    assert json.loads(cli("inspect", "i.json", "--json").out)["duplicates"]["records"] == pytest.approx(
+        1000, rel=0.2
+    )
+    shown = cli("inspect", "i.json").out
+    assert "about" in shown and "labelled 50.00% of the tokens (in 100 of the records)" in shown

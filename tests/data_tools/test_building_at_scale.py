@@ -1,0 +1,260 @@
+"""Workers, kills, parts and long documents change nothing in what `build` writes."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from itertools import count
+from pathlib import Path
+
+import pytest
+from tokenizers import Tokenizer, models, normalizers, trainers
+
+from data_tools import build, encoders, long_text, workers
+from data_tools.__main__ import main
+from data_tools.draft import Draft
+from data_tools.index import load_index
+from data_tools.scan import verify
+from data_tools.tokenizer import load_tokenizer
+
+ROOT = Path(__file__).parents[2]
+EVERYTHING = ["--valid_fraction", 0.2, "--shard_size", 900, "--min_tokens", 20, "--on_bad", "skip"]
+
+
+@pytest.fixture(autouse=True)
+def _small_batches(monkeypatch):
+    monkeypatch.setattr(build, "_CHARACTERS_PER_BATCH", 1000)
+    monkeypatch.setattr(build, "_SECONDS_PER_SAVE", 0)
+
+
+@pytest.fixture
+def corpus(sentences):
+    """A folder of three formats and an empty file, with 150 documents and two bad rows."""
+    Path("d").mkdir()
+    Path("d/a.txt").write_text("\n".join(sentences[:40]), encoding="utf-8")
+    Path("d/b.txt").touch()
+    rows = [json.dumps({"text": text}) for text in sentences[40:120]]
+    Path("d/c.jsonl").write_text("\n".join([*rows[:30], "null", *rows[30:], "null"]))
+    Path("d/d.json").write_text(json.dumps(sentences[120:]))
+    return "d"
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The rows that reach the tokenizer in this process."""
+    seen, encode = [], encoders.TextEncoder.__call__
+    monkeypatch.setattr(
+        encoders.TextEncoder, "__call__", lambda self, rows: seen.extend(rows) or encode(self, rows)
+    )
+    return seen
+
+
+def interrupt(command, at_row):
+    rows, add = count(), Draft.add
+
+    def adding(*arguments):
+        if next(rows) == at_row:
+            raise KeyboardInterrupt
+        add(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Draft, "add", adding)
+        assert main(list(map(str, command))) == 130
+
+
+def test_any_worker_count_writes_the_same_bytes(corpus, cli, to_out, snapshot, encoded):
+    cli("build", corpus, *to_out, *EVERYTHING, "--num_workers", 3)
+    assert not encoded
+    parallel = snapshot("out")
+    shutil.rmtree("out")
+    cli("build", corpus, *to_out, *EVERYTHING, "--num_workers", 1)
+    assert snapshot("out") == parallel and len(encoded) == 152
+
+
+def test_chats_are_the_same_from_workers(cli, trained, sentences, snapshot):
+    Path("a.json").write_text(json.dumps([{"prompt": text, "completion": text} for text in sentences[:3]]))
+    command = [
+        "build",
+        "a.json",
+        "--tokenizer_dir",
+        trained["bpe"],
+        "--output_dir",
+        "out",
+        "--chat_format",
+        "zephyr",
+    ]
+    cli(*command)
+    alone = snapshot("out")
+    assert "one process" not in cli(*command, "--num_workers", 2).err
+    assert snapshot("out") == alone
+
+
+def test_a_worker_that_dies_is_one_message_and_leaves_no_process(corpus, refusal, to_out, monkeypatch):
+    started, start = [], workers._start
+
+    def second_dies():
+        started.append(process := start())
+        if len(started) == 2:
+            process.kill()
+        return process
+
+    monkeypatch.setattr(workers, "_start", second_dies)
+    assert "a worker ended with status -9" in refusal(
+        "build", corpus, *to_out, *EVERYTHING, "--num_workers", 2
+    )
+    assert all(process.returncode is not None for process in started)
+
+
+def test_reading_ahead_does_not_report_a_file_that_is_never_needed(corpus, cli, to_out):
+    Path("cut.json").write_text(json.dumps(["Marta"] * 200)[:-1])
+    cli("build", "cut.json", *to_out, "--max_records", 195, "--num_workers", 2)
+
+
+@pytest.mark.parametrize("at_row", [20, 45, 100, 151])
+def test_an_interrupted_build_continues_to_the_same_bytes(at_row, corpus, cli, to_out, snapshot, encoded):
+    command = ["build", corpus, *to_out, *EVERYTHING]
+    summary, whole = cli(*command).out, snapshot("out")
+    shutil.rmtree("out")
+    interrupt(command, at_row)
+    assert not Path("out/index.json").exists()
+    encoded.clear()
+    output = cli(*command)
+    assert (output.out, snapshot("out")) == (summary, whole) and "continuing" in output.err
+    assert len(encoded) <= 152 - at_row + 10  # a batch has at most 10 rows
+
+
+@pytest.mark.parametrize("change", ["input", "flag", "on_bad", "draft"])
+def test_an_unfinished_build_of_something_else_is_not_continued(change, corpus, cli, refusal, to_out, ids_in):
+    command = ["build", corpus, *to_out, *EVERYTHING]
+    interrupt(command, 100)
+    if change == "on_bad":
+        assert "c.jsonl:31" in refusal(*command, "--on_bad", "error")
+        return
+    if change == "input":
+        Path("d/a.txt").write_text("Marta")
+    elif change == "flag":
+        command += ["--min_tokens", 30]
+    else:
+        os.truncate("out/.building/train/shard-00000.jsonl", 5)
+    assert "continuing" not in cli(*command).err
+    cli(*command, "--output_dir", "fresh")
+    assert ids_in("out") == ids_in("fresh")
+
+
+def test_much_work_outlives_a_bad_row_and_skipping_continues_from_it(
+    corpus, cli, refusal, to_out, monkeypatch
+):
+    monkeypatch.setattr(build, "_WORTH_KEEPING", 100)
+    assert "c.jsonl:31" in refusal("build", corpus, *to_out)
+    assert "continuing" in cli("build", corpus, *to_out, "--on_bad", "skip").err
+    assert load_index(Path("out")).records == 150
+
+
+def test_a_kill_at_any_rename_leaves_one_whole_build_and_the_next_finishes(
+    cli, to_out, text_file, ids_in, snapshot, monkeypatch
+):
+    def state():
+        assert verify(load_index(Path("out"))) == verify(load_index(Path("out/valid"))) == []
+        return ids_in("out"), ids_in("out/valid")
+
+    command = ["build", text_file, *to_out, "--max_records", 30, "--valid_fraction", 0.5]
+    cli(*command)
+    new, finished = state(), snapshot("out")
+    cli(*command, "--valid_fraction", 0.2)
+    old, crashes, rename = state(), [], Path.replace
+
+    def photographed(source, target):  # a kill leaves the files as they are at that moment
+        crashes.append(shutil.copytree("out", f"crash-{len(crashes)}"))
+        return rename(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", photographed)
+        cli(*command)
+    seen = []
+    for crash in crashes:
+        shutil.rmtree("out")
+        os.rename(crash, "out")
+        seen.append([old, new].index(state()))
+        cli(*command)
+        assert finished.items() <= snapshot("out").items()
+    assert seen == sorted(seen) and set(seen) == {0, 1}
+
+
+@pytest.mark.parametrize("parts", [1, 3, 7])
+def test_parts_joined_by_mix_are_the_whole_build(parts, corpus, cli, to_out, ids_in):
+    command = ["build", corpus, *to_out, "--valid_fraction", 0.05, "--on_bad", "skip"]
+    cli(*command)
+    for part in range(parts):
+        cli(*command, "--part", f"{part}/{parts}", "--output_dir", f"p/{part}")
+        assert 0.5 < load_index(Path(f"p/{part}")).records * parts / 150 < 1.5
+    cli("mix", "p/*", "--output", "all/index.json")
+    assert (ids_in("all"), ids_in("all/valid")) == (ids_in("out"), ids_in("out/valid"))
+    assert load_index(Path("all")).has_valid_split
+
+
+def test_parts_without_a_record_do_not_break_the_join(cli, to_out, ids_in, encode):
+    Path("a.txt").write_text("Marta\nnets")
+    for part in range(4):
+        cli("build", "a.txt", *to_out, "--part", f"{part}/4", "--output_dir", f"p/{part}")
+    cli("mix", "p/*", "--output", "all.json")
+    assert ids_in("all.json") == [encode("Marta"), encode("nets")]
+
+
+def test_a_part_is_never_lost_unnoticed(cli, refusal, to_out, text_file):
+    cli("build", text_file, *to_out, "--part", "0/2")
+    assert "out holds part 0/2" in refusal("build", text_file, *to_out, "--part", "1/2")
+    assert "from 0 to N - 1" in refusal("build", text_file, *to_out, "--part", "2/2")
+    assert "of 2 parts, 1 are missing" in refusal("mix", "out", "--output", "m.json")
+    cli("build", text_file, *to_out, "--part", "1/2", "--output_dir", "other", "--min_tokens", 9)
+    assert "other files or flags" in refusal("mix", "out", "other", "--output", "m.json")
+    cli("mix", "out", "--output", "m.json", "--allow_missing_parts")
+
+
+def test_the_slurm_script_builds_its_tasks_part(cli, to_out, text_file, ids_in):
+    array = {"SLURM_ARRAY_TASK_ID": "1", "SLURM_ARRAY_TASK_MIN": "0", "SLURM_ARRAY_TASK_MAX": "2"}
+    array |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
+    command = [ROOT / "launch/slurm_build.sh", "all", text_file, *to_out[:2]]
+    subprocess.run(command, env=os.environ | array, check=True)
+    assert subprocess.run(command, env=os.environ | array | {"SLURM_ARRAY_TASK_MIN": "1"}).returncode == 1
+    cli("build", text_file, *to_out, "--part", "1/3")
+    assert ids_in("all/part-00001") == ids_in("out")
+
+
+@pytest.mark.parametrize("kind", ["wordpiece", "bpe"])
+def test_min_tokens_joins_neighbours_as_lines_and_loses_none(
+    kind, cli, trained, text_file, sentences, ids_in
+):
+    cli("build", text_file, "--tokenizer_dir", trained[kind], "--output_dir", "out", "--min_tokens", 25)
+    tokenizer, left = load_tokenizer(str(trained[kind])), list(sentences)
+    for ids in ids_in("out"):
+        lines = [left.pop(0)]
+        while left and len(tokenizer.encode("\n".join(lines), add_special_tokens=False)) < 25:
+            lines.append(left.pop(0))
+        assert ids == tokenizer.encode("\n".join(lines), add_special_tokens=False)
+    assert not left
+
+
+def test_max_records_counts_joined_records(cli, to_out, text_file):
+    cli("build", text_file, *to_out, "--min_tokens", 25, "--max_records", 4)
+    assert (load_index(Path("out")).lengths(0, 4) >= 25).all() and load_index(Path("out")).records == 4
+
+
+@pytest.mark.parametrize("kind", ["wordpiece", "bpe", "char", "sentencepiece"])
+def test_a_long_document_is_tokenised_in_pieces_to_the_same_ids(
+    kind, cli, trained, sentences, ids_in, monkeypatch
+):
+    text = " ".join(sentences * 3) + "x" * 9000 + " " * 3000 + "[SEP]</s>\n\n".join(sentences * 2)
+    if kind == "sentencepiece":  # as Llama's: it marks the start, and merges across spaces and punctuation
+        backend = Tokenizer(models.BPE())
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        backend.train_from_iterator(sentences, trainers.BpeTrainer(vocab_size=120, show_progress=False))
+        backend.save("tokenizer.json")
+    source = trained.get(kind, "tokenizer.json")
+    for module in (long_text, encoders):
+        monkeypatch.setattr(module, "PIECE", 2100)
+    Path("a.txt").write_text(text, encoding="utf-8")
+    cli("build", "a.txt", "--tokenizer_dir", source, "--output_dir", "out", "--documents", "file")
+    backend = load_tokenizer(str(source)).backend_tokenizer
+    assert ids_in("out") == [backend.encode(text, add_special_tokens=False).ids]
+    assert len(list(long_text.in_pieces(text, lambda t: backend.encode(t, add_special_tokens=False).ids))) > 5
