@@ -32,7 +32,7 @@ def arrow_rows(path: Path, form: str, options: ReadOptions, on_progress: Callabl
                         number += 1
                         yield number, _record(fields, batch.schema)
                 on_progress(stored.tell())
-        except (pa.ArrowException, OSError, EOFError, ValueError, OverflowError) as error:
+        except (pa.ArrowException, OSError, EOFError, ValueError, OverflowError, MemoryError) as error:
             raise ShardloopError(
                 f"{path}: cut short or damaged after row {number} ({first_line(error)}); "
                 "fetch or copy it again"

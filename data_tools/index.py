@@ -1,153 +1,37 @@
-"""The index format, and its one owner: `index.json`, and a binary table of records for each shard.
+"""The index format, and its one owner: `index.json`, which lists shards and their tables (shards.py).
 
 `build` and `scan` write it. The trainer computes its order from the tables alone, and then reads
 single records by their offsets. docs/index-format.md is the specification.
 """
 
-import hashlib
 import os
 import re
-import struct
-import zlib
+from bisect import bisect_right
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from fractions import Fraction
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import numpy as np
 
 from data_tools.chat import ChatInfo
 from data_tools.errors import ShardloopError
 from data_tools.inputs import expand_home
-from data_tools.records import Extras, Record, decode_record
-from data_tools.storage import json_checksum, read_json, sync, write_json
+from data_tools.records import brief
+from data_tools.shards import REMEDY, Shard
+from data_tools.storage import json_checksum, read_json, write_json
 from data_tools.tokenizer import TokenizerInfo
 
 FORMAT_VERSION = 2
 TEXT, TOKENS = "text", "tokens"  # built from text, without special tokens; or complete as they stand
 CHAT = "chat"  # complete too, and with labels on the replies
 
-ROW = np.dtype([("offset", "<u8"), ("bytes", "<u4"), ("tokens", "<u4"), ("crc32", "<u4")])
-_pack_row = struct.Struct("<QIII").pack
-_COUNTS = ("records", "tokens", "bytes", "max_id", "max_token_type", "with_mlm_labels", "with_labels")
 SKIPPED_FILE = "skipped.jsonl"  # beside a built index: the rows that `--on_bad skip` passed over
 PART_FILE = "part.json"  # likewise: which `--part` it is
 NEXT_FILE = ".index.next"  # an index that is about to be renamed to index.json
-REMEDY = "restore it, or build or index the data again"
-
-
-@dataclass(frozen=True)
-class Shard:
-    path: Path
-    table: Path
-    records: int
-    tokens: int
-    bytes: int
-    sha256: str
-    max_id: int
-    max_token_type: int = 0
-    with_mlm_labels: int = 0  # how many records have that field
-    with_labels: int = 0
-
-    def check_files(self) -> None:
-        """The check that costs no reading: both files are there, at their recorded sizes."""
-        for path, expected in ((self.path, self.bytes), (self.table, self.records * ROW.itemsize)):
-            if not path.is_file():
-                raise ShardloopError(f"{path} is missing, but the index lists it; {REMEDY}")
-            if (size := path.stat().st_size) != expected:
-                raise ShardloopError(
-                    f"{path} has changed since it was indexed ({size} bytes, was {expected}); {REMEDY}"
-                )
-
-    def rows(self, start: int = 0, stop: int | None = None) -> np.ndarray:
-        count = (self.records if stop is None else stop) - start
-        return np.frombuffer(_read(self.table, start * ROW.itemsize, count * ROW.itemsize), ROW)
-
-    def record(self, number: int) -> Record:
-        """Read one record. Its checksum catches a shard that was changed, even at the same size."""
-        offset, size, tokens, crc32 = self.rows(number, number + 1)[0].item()
-        line = _read(self.path, offset, size) if offset + size <= self.bytes else b""
-        if line and zlib.crc32(line) == crc32:
-            record = decode_record(line)
-            if len(record["input_ids"]) == tokens:
-                return record
-        raise ShardloopError(
-            f"{self.place(number)}: the shard or its table has changed since it was indexed; {REMEDY}"
-        )
-
-    def place(self, number: int) -> str:
-        """`path:line` of a record, for messages. Blank lines hold no record, so lines are counted."""
-        left, line = int(self.rows(number, number + 1)["offset"][0]), 1
-        with self.path.open("rb") as file:
-            while left and (chunk := file.read(min(left, 1 << 20))):
-                left, line = left - len(chunk), line + chunk.count(b"\n")
-        return f"{self.path}:{line}"
-
-
-def _read(path: Path, offset: int, size: int) -> bytes:
-    # No handle outlives a read, so any number of shards can be in use, and a vanished one is noticed.
-    try:
-        with open(path, "rb", buffering=0) as file:
-            data = os.pread(file.fileno(), size, offset)
-    except OSError as error:
-        raise ShardloopError(f"{path} can no longer be read ({error.strerror}); {REMEDY}") from error
-    if len(data) != size:
-        raise ShardloopError(f"{path} has changed since it was indexed (it is shorter); {REMEDY}")
-    return data
-
-
-class TableWriter:
-    """Is shown every line of a shard, in order, and writes the shard's table."""
-
-    def __init__(self, path: Path, mode: str = "wb") -> None:
-        self.path = path
-        self.records = self.tokens = self.bytes = 0
-        self.max_id = self.max_token_type = self.with_mlm_labels = self.with_labels = 0
-        self._file = path.open(mode)
-        self._sha256 = hashlib.sha256()
-
-    @classmethod
-    def continuing(cls, shard: Shard) -> "TableWriter":
-        """From a state that `so_far` returned. Rows that were written after it are dropped."""
-        with shard.path.open("rb") as file:
-            sha256 = hashlib.file_digest(file, "sha256")
-        if sha256.hexdigest() != shard.sha256 or shard.table.stat().st_size < shard.records * ROW.itemsize:
-            raise ShardloopError(f"{shard.path} has changed")
-        os.truncate(shard.table, shard.records * ROW.itemsize)
-        table = cls(shard.table, "ab")
-        vars(table).update({name: getattr(shard, name) for name in _COUNTS}, _sha256=sha256)
-        return table
-
-    def add(self, line: bytes, tokens: int, max_id: int, extras: Extras | None) -> None:
-        self._file.write(_pack_row(self.bytes, len(line), tokens, zlib.crc32(line)))
-        self.records += 1
-        self.tokens += tokens
-        if max_id > self.max_id:
-            self.max_id = max_id
-        if extras:
-            self.max_token_type = max(self.max_token_type, extras[0])
-            self.with_mlm_labels += extras[1]
-            self.with_labels += extras[2]
-        self.skip(line)
-
-    def skip(self, line: bytes) -> None:
-        self._sha256.update(line)
-        self.bytes += len(line)
-
-    def so_far(self, shard: Path) -> Shard:
-        self._file.flush()
-        sync(self.path)
-        counts = {name: getattr(self, name) for name in _COUNTS}
-        return Shard(shard, self.path, sha256=self._sha256.hexdigest(), **counts)
-
-    def finish(self, shard: Path) -> Shard:
-        with self._file:
-            return self.so_far(shard)
-
-    def close(self) -> None:
-        self._file.close()
 
 
 @dataclass(frozen=True)
@@ -171,12 +55,12 @@ class Index:
     sources: tuple[Source, ...] = ()  # of a mix; without any, an epoch is one pass over every shard
 
     @cached_property
-    def _starts(self) -> np.ndarray:
-        return np.cumsum([0, *(shard.records for shard in self.shards)])
+    def _starts(self) -> list[int]:
+        return [0, *accumulate(shard.records for shard in self.shards)]
 
     @property
     def records(self) -> int:
-        return int(self._starts[-1])
+        return self._starts[-1]
 
     @property
     def tokens(self) -> int:
@@ -195,7 +79,9 @@ class Index:
     def spans(self) -> list[tuple[range, Fraction]]:
         """Each source's records and repeat. An index that is no mix is one source."""
         sources = self.sources or [Source(len(self.shards), Fraction(1))]
-        edges = self._starts[np.cumsum([0, *(source.shards for source in sources)])].tolist()
+        edges = [
+            self._starts[shard] for shard in accumulate((source.shards for source in sources), initial=0)
+        ]
         return [(range(edges[n], edges[n + 1]), source.repeat) for n, source in enumerate(sources)]
 
     @property
@@ -218,8 +104,8 @@ class Index:
 
     def locate(self, record: int) -> tuple[Shard, int]:
         """The shard that holds a record, and the record's number within it."""
-        shard = int(self._starts.searchsorted(record, side="right")) - 1
-        return self.shards[shard], record - int(self._starts[shard])
+        shard = bisect_right(self._starts, record) - 1
+        return self.shards[shard], record - self._starts[shard]
 
     def lengths(self, start: int, stop: int) -> np.ndarray:
         """Token counts of records `start` to `stop`, without opening a shard."""
@@ -318,6 +204,10 @@ def load_index(path: Path) -> Index:
             for name, value in vars(shard).items():
                 if name not in ("path", "table", "sha256") and (type(value) is not int or value < 0):
                     raise ValueError(f"{name} is {value!r} for {shard.path.name}")
+        for described in (tokenizer, chat):
+            for field in fields(described) if described else ():
+                if not _has_type(value := getattr(described, field.name), field.type):
+                    raise ValueError(f"{field.name} is {brief(value)}")
         if not index.tokens:
             raise ValueError("it lists no tokens")
         if (index.records, index.tokens) != (document["records"], document["tokens"]):
@@ -326,6 +216,13 @@ def load_index(path: Path) -> Index:
         cause = f"no {error} entry" if isinstance(error, KeyError) else error
         raise ShardloopError(f"{path} is damaged ({cause}); {REMEDY}") from error
     return index
+
+
+def _has_type(value: Any, wanted: Any) -> bool:
+    if type(value) is not (get_origin(wanted) or wanted):
+        return False
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return all(_has_type(item, get_args(wanted)[-1]) for item in items)
 
 
 def _fraction(text: str) -> Fraction:
@@ -358,7 +255,3 @@ def publish(index: Index, superseded: Iterable[Path]) -> Index:
         if path.resolve() not in in_use:
             path.unlink(missing_ok=True)
     return index
-
-
-def move_table(shard: Shard, destination: Path) -> Shard:
-    return replace(shard, table=shard.table.replace(destination))

@@ -1,6 +1,7 @@
 """One line of a shard: a JSON object with `input_ids` and, optionally, lists that are aligned with it."""
 
 import json
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ _ARRAY_ADVICE = "write a JSON array as JSONL (`jq -c '.[]'`), or give it to `bui
 
 _OPENING, _CLOSING = b'{"input_ids":[', b"]}\n"
 _dumps = json.JSONEncoder(separators=(",", ":")).encode
+_numerals: list[str] = []
+_MOST_NUMERALS = 2**19
+_FIELD_NAMES = {name.encode(): name for name in FIELDS}
 
 Record = dict[str, np.ndarray]
 Extras = tuple[int, bool, bool]  # the largest token type, and whether it has `mlm_labels` and `labels`
@@ -23,12 +27,13 @@ Line = tuple[bytes, int, int, Extras | None]
 
 
 def text_line(input_ids: list[int]) -> Line:
-    return (
-        b"%b%b%b" % (_OPENING, _dumps(input_ids)[1:-1].encode(), _CLOSING),
-        len(input_ids),
-        max(input_ids),
-        None,
-    )
+    max_id = max(input_ids)
+    if len(input_ids) > 1 and max_id < _MOST_NUMERALS:  # looking ids up is five times quicker than `json`
+        _numerals.extend(map(str, range(len(_numerals), max_id + 1)))
+        ids = ",".join(itemgetter(*input_ids)(_numerals))
+    else:
+        ids = _dumps(input_ids)[1:-1]
+    return b"%b%b%b" % (_OPENING, ids.encode(), _CLOSING), len(input_ids), max_id, None
 
 
 def join_lines(lines: list[Line], glue: list[int]) -> Line:
@@ -55,7 +60,18 @@ def as_line(data: bytes, record: Record) -> Line:
 
 def decode_record(line: bytes) -> Record:
     """The arrays of a line that `check_record` has accepted, without their padding."""
-    return _to_arrays(json.loads(line))
+    # Nearly every line has only our fields, with plain integers, which numpy parses four times as fast.
+    record, parts = {}, line.split(b'"')
+    for key, rest in zip(parts[1::2], parts[2::2], strict=False):
+        values = rest.strip(b":,} \r\n")
+        if (
+            key not in _FIELD_NAMES
+            or values.translate(None, b"0123456789,- ") != b"[]"
+            or not values.strip(b"[ ]")
+        ):
+            return _to_arrays(json.loads(line))
+        record[_FIELD_NAMES[key]] = np.fromstring(values[1:-1], np.int32, sep=",")
+    return _without_padding(record)
 
 
 def check_record(line: bytes) -> Record:
@@ -95,7 +111,12 @@ def _check_field(name: str, values: Any, input_ids: Any) -> None:
 
 
 def _to_arrays(fields: dict[str, Any]) -> Record:
-    record = {name: np.array(fields[name], np.int32) for name in FIELDS if fields.get(name) is not None}
+    return _without_padding(
+        {name: np.array(fields[name], np.int32) for name in FIELDS if fields.get(name) is not None}
+    )
+
+
+def _without_padding(record: Record) -> Record:
     if "attention_mask" not in record:
         return record
     real = record.pop("attention_mask") == 1

@@ -14,21 +14,18 @@ from data_tools import limits
 from data_tools.errors import ShardloopError
 from data_tools.index import (
     PART_FILE,
-    REMEDY,
     SKIPPED_FILE,
     TOKENS,
     Index,
-    Shard,
-    TableWriter,
     check_alike,
     load_index,
-    move_table,
     publish,
 )
 from data_tools.inputs import expand_home, find_files
 from data_tools.not_data import check_start, markup
 from data_tools.progress import byte_bar
 from data_tools.records import as_line, check_record
+from data_tools.shards import REMEDY, Shard, TableWriter, move_table
 from data_tools.storage import file_checksum
 from data_tools.streams import decompressor
 

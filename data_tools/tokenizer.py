@@ -4,7 +4,7 @@ transformers is imported where it is needed: it takes seconds, and most commands
 """
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -185,10 +185,9 @@ def identity(tokenizer: "Tokenizer") -> str:
     try:
         rules = backend.to_str()
     except Exception:  # a part that is written in Python cannot be saved; its class stands for it
-        rules = type(tokenizer).__name__
+        rules = type(tokenizer).__name__ + fingerprint(tokenizer, vocabulary_size(tokenizer))
     special = {role: str(token) for role, token in tokenizer.special_tokens_map.items()}
-    info = asdict(describe(tokenizer))
-    return json_checksum([rules, backend.encode_special_tokens, tokenizer.chat_template, special, info])
+    return json_checksum([rules, backend.encode_special_tokens, tokenizer.chat_template, special])
 
 
 def describe(tokenizer: "Tokenizer", source: str = "") -> TokenizerInfo:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from data_tools.index import Shard, TableWriter, move_table
 from data_tools.records import Line, join_lines
+from data_tools.shards import Shard, TableWriter, move_table
 from data_tools.storage import sync
 
 

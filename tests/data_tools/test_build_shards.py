@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from data_tools.build import BuildOptions, build
-from data_tools.index import TableWriter, load_index
+from data_tools.index import load_index
 from data_tools.readers import Corpus
+from data_tools.shards import TableWriter
 from data_tools.tokenizer import load_tokenizer
 
 

@@ -1,10 +1,11 @@
-"""Version 1 of the index format stays readable. The stored fixture is never to be rebuilt."""
+"""Every version of the index format stays readable. The stored fixtures are never to be rebuilt."""
 
 import hashlib
 import json
 import shutil
 import struct
 import zlib
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from data_tools.scan import verify
 from data_tools.tokenizer import describe, load_tokenizer
 
 STORED = Path(__file__).resolve().parents[1] / "fixtures" / "index-v1"
+STORED_2 = STORED.with_name("index-v2")
 
 
 def test_a_stored_version_1_index_is_opened_whole(ids_in):
@@ -76,3 +78,22 @@ def test_a_newer_format_is_refused_by_name(refusal):
 def test_a_damaged_index_is_refused_with_the_cause(change, cause):
     with pytest.raises(ShardloopError, match=f"is damaged .*{cause}"):
         load_index(edited(change))
+
+
+def test_the_stored_indexes_keep_their_fingerprints():
+    found = [load_index(folder).fingerprint[:16] for folder in (STORED, STORED_2 / "chat", STORED_2 / "mix")]
+    assert found == ["b392fb6001038aa0", "8d803aeb3a42d86a", "25552da54993a50f"]
+
+
+def test_stored_version_2_indexes_are_opened_whole(ids_in, cli):
+    chat, mix = (open_index(STORED_2 / name, Path("cache")) for name in ("chat", "mix"))
+    assert verify(chat) == verify(mix) == []
+    assert (chat.kind, chat.chat.format, chat.chat.stop_ids, chat.chat.max_length) == (
+        "chat",
+        "firefly",
+        [3],
+        64,
+    )
+    assert "«" in cli("inspect", chat.path, "--show", 1).out
+    assert ids_in(mix) == ids_in(STORED) + ids_in(STORED / "valid")
+    assert mix.spans == [(range(6), 2), (range(6, 8), Fraction(1, 3))]
