@@ -11,7 +11,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from data_tools import report
-from data_tools.arguments import Parser, below_one, natural, positive_int
+from data_tools.arguments import Parser, below_one, encoding_name, natural, positive_int
 from data_tools.build import DEFAULT_SHARD_SIZE, BuildOptions, build
 from data_tools.errors import ShardloopError, exit_status, printable
 from data_tools.index import load_index
@@ -96,14 +96,6 @@ def _verify(args: argparse.Namespace) -> None:
     print(f"{index.summary()}; all as indexed")
 
 
-def _encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except LookupError:
-        raise argparse.ArgumentTypeError(f"{name!r} is unknown; try utf-8, cp1252 or gb18030") from None
-    return name
-
-
 def _part(text: str) -> Part:
     found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)
     if not found or int(found[1]) >= int(found[2]):
@@ -141,7 +133,7 @@ def make_parser() -> Parser:
             help="what one document is in plain text (default: decided for each file)",
         )
         add("--text_field", default="text", help="the field or column that holds the text (default: text)")
-        add("--encoding", type=_encoding, default="utf-8", help="of files without a byte-order mark")
+        add("--encoding", type=encoding_name, default="utf-8", help="of files without a byte-order mark")
         add(
             "--on_bad",
             choices=["error", "skip"],

@@ -39,6 +39,14 @@ def _whole(text: str) -> int:
     return int(float(text))
 
 
+def encoding_name(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(f"{name!r} is unknown; try utf-8, cp1252 or gb18030") from None
+    return name
+
+
 positive_int = _number(_whole, "a whole number, 1 or more", lambda value: 1 <= value < 2**63)
 natural = _number(_whole, "a whole number, 0 or more", lambda value: 0 <= value < 2**63)
 positive = _number(float, "a number above 0", lambda value: value > 0)

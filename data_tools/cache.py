@@ -7,7 +7,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
@@ -51,9 +51,15 @@ def build_cached(
     cache_dir: Path,
     trust_remote_code: bool = False,
     leave_out: Sequence[Path] = (),
+    *,
+    check_kind: Callable[[str], None] = lambda kind: None,
 ) -> Index:
-    """Raw files as built shards. Every rank calls this: the first builds, and the others wait for it."""
+    """Raw files as built shards. Every rank calls this: the first builds, and the others wait for it.
+
+    `check_kind` is told the corpus's kind of record before any work is spent on it, and may raise.
+    """
     corpus = Corpus(find_corpus_files(inputs, cache_dir, leave_out), options)
+    check_kind(corpus.kind)
     tokenizer = load_tokenizer(tokenizer_dir, trust_remote_code)
     _, chat = make_encoder(corpus.kind, tokenizer, options)
     settings = [recipe(corpus, tokenizer, options, chat), options.on_bad]

@@ -14,7 +14,7 @@ from data_tools.records import check_record
 from data_tools.storage import file_checksum, json_checksum, locked, sync
 from data_tools.tokenizer import ensure_frame, identity, load_tokenizer
 from trainer.config import Config
-from trainer.data.checks import check_task, check_tokenizer
+from trainer.data.checks import check_kind, check_task, check_tokenizer
 from trainer.hooks import Hooks
 
 log = logging.getLogger("shardloop")
@@ -52,7 +52,13 @@ def open_data(config: Config, tokenizer: Any, max_length: int, hooks: Hooks) -> 
         flags |= {"max_seq_length": max_length, **changes}
         source = _stored(tokenizer, config) if "get_tokenizer" in hooks.functions else config.tokenizer_dir
         return build_cached(
-            inputs, source, BuildOptions(**flags), config.cache, config.trust_remote_code, [config.output_dir]
+            inputs,
+            source,
+            BuildOptions(**flags),
+            config.cache,
+            config.trust_remote_code,
+            [config.output_dir],
+            check_kind=lambda kind: check_kind(kind, config.task, tokenizer, " ".join(inputs)),
         )
 
     train = _from_hook(config, tokenizer, hooks) if "get_dataset" in hooks.functions else None

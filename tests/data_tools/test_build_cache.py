@@ -14,6 +14,7 @@ import pytest
 from data_tools import cache
 from data_tools.__main__ import make_parser
 from data_tools.build import BuildOptions
+from data_tools.errors import ShardloopError
 from data_tools.index import load_index
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
@@ -90,6 +91,20 @@ def test_a_cache_that_lost_a_shard_is_built_again(cached, text_file, ids_in):
     expected = ids_in(index := cached("corpus.txt"))
     index.shards[0].path.unlink()
     assert ids_in(cached("corpus.txt")) == expected
+
+
+@pytest.mark.parametrize(
+    ("record", "kind"),
+    [({"text": "a"}, "text"), ({"prompt": "a", "completion": "b"}, "chat"), ({"input_ids": [5]}, "tokens")],
+)
+def test_the_caller_can_refuse_a_kind_before_anything_is_built(record, kind):
+    def refuse(found):
+        raise ShardloopError(f"holds {found}")
+
+    Path("a.jsonl").write_text(json.dumps(record))
+    with pytest.raises(ShardloopError, match=f"holds {kind}"):
+        cache.build_cached(["a.jsonl"], "no-tokenizer", BuildOptions(), Path("cache"), check_kind=refuse)
+    assert not Path("cache").exists()
 
 
 def test_ranks_that_start_together_build_once(trained, text_file):

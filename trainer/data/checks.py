@@ -12,18 +12,22 @@ from data_tools.tokenizer import fingerprint
 log = logging.getLogger("shardloop")
 
 
-def check_task(index: Index, task: str, tokenizer: Any, source: str) -> None:
-    if index.kind == CHAT and task != "sft":
+def check_kind(kind: str, task: str, tokenizer: Any, source: str) -> None:
+    if kind == CHAT and task != "sft":
         raise ShardloopError(f"{source} holds chats; tune on them with `-m trainer.sft`")
-    if index.kind == TEXT and task == "sft":
+    if kind == TEXT and task == "sft":
         raise ShardloopError(
             f"{source} holds text, and no chats; train on it with `-m trainer.pretrain --task clm`"
         )
-    if index.kind == TEXT and task == "clm" and separator(tokenizer) is None:
+    if kind == TEXT and task == "clm" and separator(tokenizer) is None:
         raise ShardloopError(
             'the tokenizer has no EOS or SEP token to put between documents; name one as "eos_token" in its '
             "tokenizer_config.json"
         )
+
+
+def check_task(index: Index, task: str, tokenizer: Any, source: str) -> None:
+    check_kind(index.kind, task, tokenizer, source)
     if task != "mlm" and any(shard.with_mlm_labels for shard in index.shards):
         log.warning(
             '%s: "mlm_labels" are not used by a causal LM, which will learn the masks as text', source
