@@ -2,6 +2,7 @@
 # Trains under Slurm, and goes back into the queue until OUTPUT_DIR/final exists. Submit it from the
 # project's folder, with what your cluster needs before the script, and trainer.pretrain's flags after:
 #   sbatch --nodes 2 --gpus-per-node 8 --time 4:00:00 launch/slurm.sh --shards_index I --tokenizer_dir T --output_dir O
+# MODULE=trainer.sft before `sbatch` runs that instead.
 #SBATCH --job-name=shardloop
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive

@@ -78,7 +78,7 @@ def test_a_different_run_in_a_used_folder_is_refused_by_name(train, refused, toy
     other_model = write_json(tmp_path / "model.json", TINY | {"hidden_act": "relu"})
     for change, cause in [
         ({"seed": 1}, "--seed was 42 and is 1"),
-        ({"shards_index": toy / "shards" / "valid"}, "the data (--shards_index)"),
+        ({"shards_index": toy / "shards" / "valid"}, "the data (--shards_index, --train_file)"),
         ({"model_config": other_model}, "the model (--model_config"),
         ({"mlm_probability": 0.3}, "--mlm_probability was 0.15"),
         ({"max_steps": 9}, "--max_steps (or --epochs) was 8 and is 9"),
@@ -224,27 +224,39 @@ def test_a_checkpoint_can_be_checked_from_the_specification_alone(train):
 
 @pytest.fixture
 def stored(base, tmp_path):
-    """The settings that continue a run stored in format version 1, after step 3 of 6."""
-    shutil.copytree(FIXTURES / "checkpoint-v1" / "run", tmp_path / "out")
-    paths = {"shards_index": FIXTURES / "index-v1", "tokenizer_dir": FIXTURES / "index-v1" / "tokenizer"}
-    return (
-        dict.fromkeys(base)
-        | paths
-        | {"config": FIXTURES / "checkpoint-v1" / "settings.json", "device": "cpu"}
-    )
+    """Gives the settings that continue a stored run, after step 3 of 6."""
+
+    def settings(name):
+        shutil.copytree(FIXTURES / name / "run", tmp_path / "out")
+        paths = {"shards_index": FIXTURES / "index-v1", "tokenizer_dir": FIXTURES / "index-v1" / "tokenizer"}
+        return dict.fromkeys(base) | paths | {"config": FIXTURES / name / "settings.json", "device": "cpu"}
+
+    return settings
 
 
-def test_a_stored_version_1_checkpoint_continues_as_it_did_when_it_was_written(train, stored, capsys):
-    run, expected = train(**stored), FIXTURES / "checkpoint-v1" / "expected"
-    assert "after step 3" in capsys.readouterr().out
+def assert_as_expected(run, expected):
     assert len(metrics(run)) == 3
     for line, expected_line in zip(history(run), history(expected), strict=True):
         assert {key: line[key] for key in expected_line} == pytest.approx(expected_line, rel=1e-4)
     torch.testing.assert_close(weights(run / "final"), weights(expected), rtol=0, atol=1e-4)
 
 
+def test_a_stored_version_1_checkpoint_continues_as_it_did_when_it_was_written(train, stored, capsys):
+    run = train(**stored("checkpoint-v1"))
+    assert "after step 3" in capsys.readouterr().out
+    assert_as_expected(run, FIXTURES / "checkpoint-v1" / "expected")
+
+
+def test_a_stored_version_2_adapter_continues_as_it_did_when_it_was_written(train, stored, capsys):
+    fixture = FIXTURES / "checkpoint-v2"
+    run = train(**stored("checkpoint-v2"), model_name_or_path=fixture / "model")
+    assert "after step 3" in capsys.readouterr().out
+    assert not (run / "step-3" / "model.safetensors").exists()
+    assert_as_expected(run, fixture / "expected")
+
+
 def test_a_newer_format_is_refused_by_name_and_not_passed_over(train, refused):
     path = train(save_every=1, stop_at_step=2) / "step-2" / "checkpoint.json"
-    write_json(path, json.loads(path.read_text()) | {"format_version": 2})
-    assert "checkpoint format version 2, and this shardloop reads up to version 1" in refused()
+    write_json(path, json.loads(path.read_text()) | {"format_version": 3})
+    assert "checkpoint format version 3, and this shardloop reads up to version 2" in refused()
     assert path.exists()

@@ -1,7 +1,9 @@
 """Two nodes, as two torchrun agents in network namespaces, started by launch/many_nodes.sh."""
 
+import json
 import os
 import signal
+import sys
 import time
 from contextlib import ExitStack
 
@@ -75,6 +77,16 @@ def test_when_a_rank_dies_both_nodes_restart_theirs_and_the_run_goes_on(base, la
     assert "resuming from" in head.succeed()
     other.succeed()
     assert column(tmp_path / "out", "step") == [*range(1, 101), 100]  # the last is its validation
+
+
+@pytest.mark.parametrize("script", ["one_node.sh", "many_nodes.sh"])
+def test_a_launch_script_runs_the_module_that_is_named(chat, tmp_path, script):
+    command = [ROOT / "launch" / script, *to_argv(chat | {"max_steps": 2, "output_dir": tmp_path / "out"})]
+    variables = {"MODULE": "trainer.sft", "RANKS_PER_NODE": "1", "MAX_RESTARTS": "0"}
+    variables |= {"NODES": "1", "HEAD": "localhost", "PORT": "0", "VIRTUAL_ENV": sys.prefix}
+    variables["PATH"] = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    Process(command, tmp_path / "log", **variables).succeed()
+    assert json.loads((tmp_path / "out" / "run.json").read_text())["settings"]["task"] == "sft"
 
 
 def test_nodes_with_different_settings_are_refused(base, launch, tmp_path):
