@@ -16,7 +16,7 @@ from data_tools.arguments import Parser, natural, non_negative, positive_int
 from data_tools.errors import ShardloopError, exit_status
 from data_tools.inputs import expand_home
 from data_tools.storage import read_json
-from data_tools.tokenizer import ensure_frame, load_tokenizer
+from data_tools.tokenizer import ensure_frame, load_tokenizer, vocabulary_size
 from trainer.checkpoint import checkpoint_folders
 from trainer.data.checks import separator
 from trainer.logs import log_to_console
@@ -83,6 +83,14 @@ def fill_masks(model: Any, tokenizer: Any, prompt: str) -> str:
     return "\n".join(lines)
 
 
+def _terminator(tokenizer: Any) -> str:
+    """What the chat template writes after a reply, up to the end of that line."""
+    reply = "1234567890"
+    messages = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": reply}]
+    after = tokenizer.apply_chat_template(messages, tokenize=False).partition(reply)[2]
+    return after.strip().partition("\n")[0]
+
+
 def generate(model: Any, tokenizer: Any, prompt: str, chat: bool, new_tokens: int, temperature: float) -> str:
     if chat:
         message = [{"role": "user", "content": prompt}]
@@ -103,13 +111,17 @@ def generate(model: Any, tokenizer: Any, prompt: str, chat: bool, new_tokens: in
     )
     lines = not chat and tokenizer.eos_token_id is None  # SEP then ends a line, and the text goes on
     if lines:
-        options["eos_token_id"] = []
+        options |= {"eos_token_id": [], "pad_token_id": 0}  # one row is never padded, but an id must be named
+    if end := chat and _terminator(tokenizer):
+        # It may be several tokens, and an adapter has no generation settings to name it as an EOS.
+        options["stopping_criteria"] = [lambda rows, scores: end in tokenizer.decode(rows[0, len(ids) :])]
     inputs = torch.tensor([ids], device=model.device)
     output = model.generate(
         inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=min(new_tokens, room), **options
     )[0].tolist()
     if chat:
-        return tokenizer.decode(output[len(ids) :], skip_special_tokens=True).strip()
+        reply = tokenizer.decode(output[len(ids) :], skip_special_tokens=True)
+        return (reply.partition(end)[0] if end else reply).strip()
     parts = (
         list(part)
         for ends, part in groupby(output, lambda id_: lines and id_ == tokenizer.sep_token_id)
@@ -140,6 +152,8 @@ def main(argv: list[str] | None = None) -> int:
         source = find_model(args.model)
         model, causal = open_any_model(source, args.trust_remote_code)
         tokenizer = load_tokenizer(source, args.trust_remote_code)
+        if (needed := vocabulary_size(tokenizer)) > model.get_input_embeddings().weight.shape[0]:
+            model.resize_token_embeddings(needed)  # as training did; an adapter does not hold the new rows
         if not causal:
             ensure_frame(tokenizer)
             print(
