@@ -17,6 +17,7 @@ class Usage:
     wall: float
     cpu: float
     memory: int  # bytes: the sum of each process's peak of resident memory
+    largest: int  # the highest of those peaks
 
     def __str__(self) -> str:
         return f"{self.wall:.1f} s (CPU {self.cpu:.1f} s), {self.memory / 1e6:,.0f} MB"
@@ -53,4 +54,5 @@ def measure(command: list[str]) -> Usage:
             file.seek(0)
         if process.returncode:
             sys.exit(f"{' '.join(command)} failed:\n{output.read()}{errors.read()}")
-        return Usage(output.read(), wall, usage.ru_utime + usage.ru_stime, sum(peaks.values()))
+        cpu = usage.ru_utime + usage.ru_stime
+        return Usage(output.read(), wall, cpu, sum(peaks.values()), max(peaks.values(), default=0))

@@ -10,8 +10,8 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields, replace
 from fractions import Fraction
-from functools import cached_property
-from itertools import accumulate
+from functools import cached_property, partial
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -21,13 +21,15 @@ from data_tools.chat import ChatInfo
 from data_tools.errors import ShardloopError
 from data_tools.inputs import expand_home
 from data_tools.records import brief
-from data_tools.shards import REMEDY, Shard
+from data_tools.shards import REMEDY, Shard, StoredLine
 from data_tools.storage import json_checksum, read_json, write_json
 from data_tools.tokenizer import TokenizerInfo
 
 FORMAT_VERSION = 2
 TEXT, TOKENS = "text", "tokens"  # built from text, without special tokens; or complete as they stand
 CHAT = "chat"  # complete too, and with labels on the replies
+
+MOST_PASSES = 10_000  # over a source of a mix, in one epoch
 
 SKIPPED_FILE = "skipped.jsonl"  # beside a built index: the rows that `--on_bad skip` passed over
 PART_FILE = "part.json"  # likewise: which `--part` it is
@@ -106,6 +108,15 @@ class Index:
         """The shard that holds a record, and the record's number within it."""
         shard = bisect_right(self._starts, record) - 1
         return self.shards[shard], record - self._starts[shard]
+
+    def lines(self, records: Iterable[int]) -> dict[int, StoredLine]:
+        """By record. Each shard is opened once, and read forwards."""
+        found: dict[int, StoredLine] = {}
+        for after, group in groupby(sorted(records), partial(bisect_right, self._starts)):
+            numbers, first = list(group), self._starts[after - 1]
+            lines = self.shards[after - 1].lines([number - first for number in numbers])
+            found.update(zip(numbers, lines, strict=True))
+        return found
 
     def lengths(self, start: int, stop: int) -> np.ndarray:
         """Token counts of records `start` to `stop`, without opening a shard."""
@@ -226,7 +237,7 @@ def _has_type(value: Any, wanted: Any) -> bool:
 
 
 def _fraction(text: str) -> Fraction:
-    if not re.fullmatch(r"[1-9]\d{0,99}(/[1-9]\d{0,99})?", text):
+    if not re.fullmatch(r"[1-9]\d{0,99}(/[1-9]\d{0,99})?", text) or Fraction(text) > MOST_PASSES:
         raise ValueError(f"a repeat of {text!r}")
     return Fraction(text)
 

@@ -9,13 +9,13 @@ from fractions import Fraction
 from pathlib import Path
 
 from data_tools.errors import ShardloopError
-from data_tools.index import Index, Source, check_alike, load_index
+from data_tools.index import MOST_PASSES, Index, Source, check_alike, load_index
 from data_tools.inputs import expand_home
 from data_tools.parts import check_complete, part_in
 
 log = logging.getLogger("shardloop")
 
-_MOST_PASSES = 10_000
+_LONG_EPOCH = 2**32  # records
 
 
 def mix(arguments: list[str], output: Path, allow_missing_parts: bool = False) -> list[Index]:
@@ -43,6 +43,12 @@ def mix(arguments: list[str], output: Path, allow_missing_parts: bool = False) -
         raise ShardloopError(f"no records in {', '.join(arguments)}; the corpus is empty")
 
     mixed = _joined(train, output)
+    if mixed.sources and (records := sum(len(span) * repeat for span, repeat in mixed.spans)) > _LONG_EPOCH:
+        log.warning(
+            "an epoch has %s records, and the trainer's memory grows with them; dividing all repeats by one "
+            "number keeps their shares",
+            f"{int(records):,}",
+        )
     if not valid:
         indexes = [mixed]
     else:
@@ -65,10 +71,10 @@ def _parse(argument: str) -> tuple[Path, Fraction]:
     if not colon or expand_home(argument).exists() or glob.glob(argument):  # a name may have a colon
         return expand_home(argument), Fraction(1)
     with suppress(ValueError, ZeroDivisionError):
-        if re.fullmatch(r"[\d./]{1,20}(e-?\d)?", number) and 0 < Fraction(number) <= _MOST_PASSES:
+        if re.fullmatch(r"[\d./]{1,20}(e-?\d)?", number) and 0 < Fraction(number) <= MOST_PASSES:
             return expand_home(name), Fraction(number)
     raise ShardloopError(
-        f"{argument}: the repeat after the colon must be above 0 and at most {_MOST_PASSES:,}, "
+        f"{argument}: the repeat after the colon must be above 0 and at most {MOST_PASSES:,}, "
         "such as 3, 0.25 or 1/3"
     )
 
@@ -116,6 +122,12 @@ def _joined(inputs: list[tuple[Index, Fraction]], output: Path) -> Index:
         for index, repeat in inputs
         for source in index.sources or [Source(len(index.shards), Fraction(1))]
     )
+    for source in sources:
+        if source.repeat > MOST_PASSES or source.repeat.denominator > 10**50:
+            raise ShardloopError(
+                f"the repeats of these mixes multiply to {source.repeat}, which is out of range (at most "
+                f"{MOST_PASSES:,}); mix the indexes that they were made from"
+            )
     plain = all(source.repeat == 1 for source in sources)
     joined = Index(output, first.kind, None, shards, sources=() if plain else sources).like(first)
     if joined.chat:

@@ -14,7 +14,7 @@ FIELDS = ("input_ids", "token_type_ids", "attention_mask", *LABEL_FIELDS)
 _LARGEST_ID = 2**31 - 1
 _ARRAY_ADVICE = "write a JSON array as JSONL (`jq -c '.[]'`), or give it to `build` as a file of its own"
 
-_OPENING, _CLOSING = b'{"input_ids":[', b"]}\n"
+OPENING, CLOSING = b'{"input_ids":[', b"]}\n"
 _dumps = json.JSONEncoder(separators=(",", ":")).encode
 _numerals: list[str] = []
 _MOST_NUMERALS = 2**19
@@ -33,7 +33,7 @@ def text_line(input_ids: list[int]) -> Line:
         ids = ",".join(itemgetter(*input_ids)(_numerals))
     else:
         ids = _dumps(input_ids)[1:-1]
-    return b"%b%b%b" % (_OPENING, ids.encode(), _CLOSING), len(input_ids), max_id, None
+    return b"%b%b%b" % (OPENING, ids.encode(), CLOSING), len(input_ids), max_id, None
 
 
 def join_lines(lines: list[Line], glue: list[int]) -> Line:
@@ -41,7 +41,7 @@ def join_lines(lines: list[Line], glue: list[int]) -> Line:
     if len(lines) == 1:
         return lines[0]
     comma = b"".join(b",%d" % id_ for id_ in glue) + b","
-    data = _OPENING + comma.join(line[0][len(_OPENING) : -len(_CLOSING)] for line in lines) + _CLOSING
+    data = OPENING + comma.join(line[0][len(OPENING) : -len(CLOSING)] for line in lines) + CLOSING
     tokens = sum(line[1] for line in lines) + len(glue) * (len(lines) - 1)
     return data, tokens, max([line[2] for line in lines] + glue), None
 

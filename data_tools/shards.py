@@ -21,6 +21,8 @@ _ROW = struct.Struct("<QIII")  # the same, for one row at a time
 _COUNTS = ("records", "tokens", "bytes", "max_id", "max_token_type", "with_mlm_labels", "with_labels")
 REMEDY = "restore it, or build or index the data again"
 
+StoredLine = tuple[bytes, int]  # a record's line, and its length by the table
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -47,17 +49,31 @@ class Shard:
 
     def rows(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         count = (self.records if stop is None else stop) - start
-        return np.frombuffer(_read(self.table, start * ROW.itemsize, count * ROW.itemsize), ROW)
+        return np.frombuffer(_read(self.table, [(start * ROW.itemsize, count * ROW.itemsize)])[0], ROW)
 
     def record(self, number: int) -> Record:
-        """Read one record. Its checksum catches a shard that was changed, even at the same size."""
-        offset, size, tokens, crc32 = _ROW.unpack(_read(self.table, number * _ROW.size, _ROW.size))
-        line = _read(self.path, offset, size) if offset + size <= self.bytes else b""
-        if line and zlib.crc32(line) == crc32:
-            record = decode_record(line)
-            if len(record["input_ids"]) == tokens:
-                return record
-        raise ShardloopError(
+        return self.decode(number, self.lines([number])[0])
+
+    def lines(self, numbers: list[int]) -> list[StoredLine]:
+        """A checksum catches a changed shard, even at the same size."""
+        rows = list(map(_ROW.unpack, _read(self.table, [(n * _ROW.size, _ROW.size) for n in numbers])))
+        places = [(offset, size) if offset + size <= self.bytes else (0, 0) for offset, size, _, _ in rows]
+        found = []
+        for number, line, (_, _, tokens, crc32) in zip(numbers, _read(self.path, places), rows, strict=True):
+            if not line or zlib.crc32(line) != crc32:
+                raise self._changed(number)
+            found.append((line, tokens))
+        return found
+
+    def decode(self, number: int, stored: StoredLine) -> Record:
+        line, tokens = stored
+        record = decode_record(line)
+        if len(record["input_ids"]) != tokens:
+            raise self._changed(number)
+        return record
+
+    def _changed(self, number: int) -> ShardloopError:
+        return ShardloopError(
             f"{self.place(number)}: the shard or its table has changed since it was indexed; {REMEDY}"
         )
 
@@ -70,17 +86,18 @@ class Shard:
         return f"{self.path}:{line}"
 
 
-def _read(path: Path, offset: int, size: int) -> bytes:
+def _read(path: Path, places: list[tuple[int, int]]) -> list[bytes]:
+    """The bytes at each (offset, size)."""
     # No handle outlives a read, so any number of shards can be in use, and a vanished one is noticed.
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            data = os.pread(descriptor, size, offset)
+            data = [os.pread(descriptor, size, offset) for offset, size in places]
         finally:
             os.close(descriptor)
     except OSError as error:
         raise ShardloopError(f"{path} can no longer be read ({error.strerror}); {REMEDY}") from error
-    if len(data) != size:
+    if sum(map(len, data)) != sum(size for _, size in places):
         raise ShardloopError(f"{path} has changed since it was indexed (it is shorter); {REMEDY}")
     return data
 

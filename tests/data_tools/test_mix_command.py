@@ -45,6 +45,18 @@ def test_a_mix_of_mixes_multiplies_the_repeats(cli):
     assert [repeat for _, repeat in load_index(Path("n.json")).spans] == [1.5, 0.5]
 
 
+def test_repeats_that_multiply_past_the_limit_are_refused(cli, refusal):
+    cli("mix", "a:200", "--output", "m.json")
+    assert "multiply to 40000" in refusal("mix", "m.json:200", "--output", "n.json")
+    assert not Path("n.json").exists()
+
+
+def test_an_epoch_too_long_for_the_memory_is_pointed_out(cli, monkeypatch):
+    monkeypatch.setattr("data_tools.mix._LONG_EPOCH", 100)
+    assert "dividing all repeats" not in cli("mix", "a:10", "--output", "m.json").err
+    assert "an epoch has 110 records" in cli("mix", "a:11", "--output", "m.json").err
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from support import numbered_index
 
 from trainer.data.loader import Loader
-from trainer.data.order import Order
+from trainer.data.order import Order, StreamOrder
 from trainer.data.randomness import permutation, seed_for
 from trainer.data.reader import MaskedReader
 from trainer.data.steps import Steps
@@ -145,6 +145,29 @@ def test_the_order_is_computed_without_opening_a_shard(tmp_path):
 def test_random_numbers_are_those_that_stored_runs_were_made_with():
     assert permutation(("blocks", 42, 1), 8).tolist() == [2, 0, 6, 1, 7, 5, 3, 4]
     assert seed_for(("dropout", 42, 1, 0)) == 7813228417560987928
+
+
+def test_the_order_is_the_one_that_stored_runs_were_made_with(tmp_path):
+    index = numbered_index(tmp_path, [[3, 17, 1] * 100])
+    rows = steps_of(index, seed=42).order.sequences(2, 0, 500)[::100]
+    assert rows.tolist() == [[103, 1], [215, 0], [233, 0], [168, 0], [268, 2]]
+    stream = StreamOrder(index, 8, 8, 42, 64)
+    assert stream.sequences(2, 0, 300)[::60, 0].tolist() == [96, 608, 1272, 1488, 2392]
+    assert stream.spans(2, 1000) == [(241, slice(8, 16))]
+
+
+def test_ranks_share_out_the_bytes_of_an_epoch_and_a_seek_reads_only_its_step(tmp_path, monkeypatch):
+    index, sizes, pread = numbered_index(tmp_path, [[5] * 300, [7] * 3, [2] * 400]), [], os.pread
+    every = [steps_of(index, rank, 4, global_batch=19, batch=5) for rank in range(4)]
+    monkeypatch.setattr(os, "pread", lambda file, size, at: sizes.append(size) or pread(file, size, at))
+    for steps in every:
+        for step in range(1, steps.per_epoch + 1):
+            steps.micro_batches(step)
+    # A record's row in its table is read by every rank for the order, and by one for its place.
+    assert sum(sizes) == sum(shard.bytes for shard in index.shards) + (4 + 1) * 20 * index.records
+    sizes.clear()
+    every[0].micro_batches(10**6)
+    assert sum(sizes) < 2 * 64 * 20 + 5 * 200, "more than two windows' rows and five records"
 
 
 @pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="counts handles in /proc")

@@ -1,6 +1,6 @@
 """How a record becomes labelled sequences."""
 
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ from support import masked_records, numbered_index, write_shard
 from transformers import AutoTokenizer
 
 from data_tools.cache import open_index
+from data_tools.errors import ShardloopError
 from data_tools.index import Shard, load_index
 from trainer.data.masking import Masker
 from trainer.data.reader import MaskedReader
@@ -25,7 +26,7 @@ def originals(sequence):
 def test_masking_is_15_percent_and_80_10_10(index):
     info = index.tokenizer
     ids = np.random.default_rng(0).integers(5, info.size, 400_000)
-    inputs, labels = Masker(info, 0.15)(ids, ("test",))
+    inputs, labels = Masker(info, 0.15)(ids, [len(ids)], [("test",)])
     chosen = labels != -100
     masked, kept = inputs[chosen] == info.special_ids["mask"], inputs[chosen] == ids[chosen]
     assert chosen.mean() == pytest.approx(0.15, abs=0.003)
@@ -36,7 +37,7 @@ def test_masking_is_15_percent_and_80_10_10(index):
 
 def test_special_tokens_are_never_masked(index):
     ids = np.tile(index.tokenizer.all_special_ids, 100)
-    inputs, labels = Masker(index.tokenizer, 1.0)(ids, ("test",))
+    inputs, labels = Masker(index.tokenizer, 1.0)(ids, [len(ids)], [("test",)])
     assert (inputs == ids).all() and (labels == -100).all()
 
 
@@ -68,6 +69,33 @@ def test_masks_follow_the_seed_and_the_epoch_and_nothing_else(index):
     assert masks(1, 2, forwards) != masks(1, 1, forwards) != masks(2, 1, forwards)
 
 
+def test_masks_are_those_that_stored_runs_were_made_with_beside_any_neighbour(index):
+    masker = Masker(replace(index.tokenizer, size=100, special_ids={"mask": 4}, all_special_ids=[0, 4]), 0.5)
+    inputs, _ = masker(np.arange(7, 26), [3, 16], [("other",), ("mask", 42, 1, 7, 0)])
+    assert inputs[3:].tolist() == [4, 11, 4, 13, 14, 15, 16, 4, 18, 19, 20, 4, 22, 4, 79, 25]
+
+
+def test_records_of_every_form_in_one_micro_batch_are_read_as_they_are_alone(index, tmp_path):
+    records = [{"input_ids": [5, 6, 7] * n} for n in (1, 5, 40)] + masked_records([(9, 3), (25, 4)])
+    records.append({"input_ids": [8, 9], "token_type_ids": [0, 1]})
+    own = open_index(write_shard(tmp_path / "own.jsonl", records), tmp_path / "cache")
+    reader = MaskedReader(own, index.tokenizer, 10, 0.5, seed=0)
+    rows = [[2, 11], [4, 2], [1, 1], [5, 0], [0, 0], [3, 0], [1, 0], [2, 0]]
+    together = reader.read_all(rows, 1)
+    np.testing.assert_equal(list(map(astuple, together)), [astuple(reader.read(*row, 1)) for row in rows])
+    assert originals(together[2]) == ([5, 6, 7] * 5)[7:]
+    assert together[1].labels.tolist() == records[4]["mlm_labels"][16:]
+
+
+def test_a_length_that_was_changed_in_the_table_is_noticed(tmp_path):
+    own = open_index(write_shard(tmp_path / "own.jsonl", [{"input_ids": [5, 6]}] * 2), tmp_path / "cache")
+    rows = own.shards[0].rows().copy()
+    rows["tokens"][1] = 1
+    own.shards[0].table.write_bytes(rows.tobytes())
+    with pytest.raises(ShardloopError, match=r"own\.jsonl:2: the shard or its table has changed"):
+        MaskedReader(own, None, 10, 0.15, 0).read_all([[0, 0], [1, 0]], 1)
+
+
 def test_ready_made_masks_are_used_as_they_are_without_their_padding(index, tmp_path):
     (record,) = masked_records([(9, 3)])
     padded = {name: [*values, 0, 0] for name, values in record.items()} | {"attention_mask": [1] * 9 + [0, 0]}
@@ -78,7 +106,7 @@ def test_ready_made_masks_are_used_as_they_are_without_their_padding(index, tmp_
 
 def test_a_huge_record_is_parsed_once_and_not_for_each_of_its_sequences(tmp_path, monkeypatch):
     reader, parsed = MaskedReader(numbered_index(tmp_path, [[900, 900]]), None, 10, 0.15, 0), []
-    parse = Shard.record
-    monkeypatch.setattr(Shard, "record", lambda shard, row: parsed.append(row) or parse(shard, row))
+    parse = Shard.lines
+    monkeypatch.setattr(Shard, "lines", lambda shard, rows: parsed.extend(rows) or parse(shard, rows))
     firsts = [reader.read(record, piece, 1).input_ids[0] for piece in range(90) for record in (0, 1)]
     assert firsts[-2:] == [890, 1890] and parsed == [0, 1]

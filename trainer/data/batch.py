@@ -36,8 +36,8 @@ class Batch:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A tensor leaves a loader worker through a shared-memory file, and a step of many
-        # micro-batches would run out of file handles. An array goes through the pipe.
-        return _from_arrays, (vars(self._map(Tensor.numpy)),)
+        # micro-batches would run out of file handles. An array goes through the pipe, at half its width.
+        return _from_arrays, (vars(self._map(lambda tensor: tensor.numpy().astype(np.int32))),)
 
     def _map(self, change: Callable[[Any], Any]) -> "Batch":
         arrays = {name: value for name, value in vars(self).items() if isinstance(value, Tensor | np.ndarray)}
@@ -45,7 +45,7 @@ class Batch:
 
 
 def _from_arrays(fields: dict[str, Any]) -> Batch:
-    return Batch(**fields)._map(torch.from_numpy)
+    return Batch(**fields)._map(lambda array: torch.from_numpy(array.astype(np.int64)))
 
 
 def pack(sequences: list[Sequence], dropout_seed: int = 0) -> Batch:
@@ -56,13 +56,13 @@ def pack(sequences: list[Sequence], dropout_seed: int = 0) -> Batch:
     parts = (part for sequence in sequences for part in _cut_apart(sequence))
     sequences = sorted(parts, key=lambda sequence: len(sequence.input_ids))
     lengths = tuple(len(sequence.input_ids) for sequence in sequences)
-    labels = joined([sequence.labels for sequence in sequences])
+    labels, positions = joined([sequence.labels for sequence in sequences]), np.arange(lengths[-1])
     return Batch(
         input_ids=joined([sequence.input_ids for sequence in sequences]),
         token_type_ids=joined([sequence.token_type_ids for sequence in sequences]),
-        position_ids=joined([np.arange(length) for length in lengths]),
+        position_ids=joined([positions[:length] for length in lengths]),
         labels=labels,
-        labelled=(labels != IGNORE).nonzero()[:, 0],
+        labelled=torch.from_numpy((labels.numpy() != IGNORE).nonzero()[0]),
         lengths=lengths,
         token_count=sum(lengths),
         dropout_seed=dropout_seed,
@@ -70,6 +70,8 @@ def pack(sequences: list[Sequence], dropout_seed: int = 0) -> Batch:
 
 
 def _cut_apart(sequence: Sequence) -> list[Sequence]:
+    if not sequence.cuts:
+        return [sequence]
     ids, types, labels = sequence.input_ids, sequence.token_type_ids, sequence.labels
     return [Sequence(ids[a:b], types[a:b], labels[a:b]) for a, b in pairwise((0, *sequence.cuts, len(ids)))]
 

@@ -2,7 +2,7 @@
 
 Each epoch permutes small blocks of records across all shards, groups the blocks into windows, and
 shuffles the sequences within each window. So a corpus sorted by source is mixed, every record is used
-once, any place is reached by a seek, and only one window is ever spelt out in memory.
+once (or as a mix says: see blocks.py), any place is reached by a seek, and only one window is ever spelt out.
 """
 
 from collections.abc import Callable
@@ -11,10 +11,8 @@ from typing import Any
 import numpy as np
 
 from data_tools.index import Index
+from trainer.data.blocks import BLOCK, Blocks
 from trainer.data.randomness import permutation
-
-BLOCK = 32  # records
-_RECORDS_PER_READ = BLOCK * 2**12
 
 
 class Order:
@@ -28,20 +26,10 @@ class Order:
         window: int,  # records that are shuffled together; 0 or 1 shuffles none
         shuffle_blocks: bool = True,
     ) -> None:
-        self.index, self.pieces, self.seed = index, pieces, seed
+        self.index, self.seed = index, seed
         self.shuffle_blocks, self.shuffle_windows = shuffle_blocks, window > 1
-
-        sizes = []
-        for start in range(0, index.records, _RECORDS_PER_READ):
-            counts = pieces(index.lengths(start, min(start + _RECORDS_PER_READ, index.records)))
-            sizes.append(np.add.reduceat(counts, range(0, len(counts), BLOCK)))
-        self._block_sizes = np.concatenate(sizes)  # in pieces
-        self.size = int(self._block_sizes.sum())  # sequences in an epoch
-
-        # Windows are equally large, so that the last is not a small and badly mixed remainder.
-        blocks = len(self._block_sizes)
-        windows = -(-blocks // max(window // BLOCK, 1))
-        self._window_blocks = np.arange(windows + 1) * blocks // windows
+        self._blocks, self._blocks_per_window = Blocks(index, pieces, seed), max(window // BLOCK, 1)
+        self.size = self._blocks.size  # sequences in an epoch
         self._epoch: int | None = None
         self._window: int | None = None
 
@@ -58,13 +46,19 @@ class Order:
 
     def records(self, epoch: int, row: list[int]) -> list[int]:
         """Those that a sequence is made of."""
-        return row[:1]
+        return [row[0] % self.index.records]
 
     def _enter_epoch(self, epoch: int) -> None:
         if epoch != self._epoch:
-            count = len(self._block_sizes)
-            key = ("blocks", self.seed, epoch)
-            self._blocks = permutation(key, count) if self.shuffle_blocks else np.arange(count)
+            entries = self._blocks.of_epoch(epoch)
+            count, key = len(entries), ("blocks", self.seed, epoch)
+            places = (
+                permutation(key, count) if self.shuffle_blocks else entries["first"].argsort(kind="stable")
+            )
+            self._entries = entries[places]
+            # Windows are equally large, so that the last is not a small and badly mixed remainder.
+            windows = -(-count // self._blocks_per_window)
+            self._window_blocks = np.arange(windows + 1) * count // windows
             self._window_starts = self._place_windows()
             self._epoch, self._window = epoch, None
 
@@ -77,21 +71,13 @@ class Order:
 
     def _place_windows(self) -> np.ndarray:
         """The number of each window's first sequence, and then the epoch's size."""
-        return np.append(
-            0, np.add.reduceat(self._block_sizes[self._blocks], self._window_blocks[:-1]).cumsum()
-        )
+        return np.append(0, np.add.reduceat(self._entries["size"], self._window_blocks[:-1]).cumsum())
 
     def _window_rows(self, window: int) -> np.ndarray:
-        places = range(self._window_blocks[window], self._window_blocks[window + 1])
-        records, counts = map(np.concatenate, zip(*map(self._block, places), strict=True))
-        piece = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+        entries = self._entries[self._window_blocks[window] : self._window_blocks[window + 1]]
+        records, skips, counts = map(np.concatenate, zip(*map(self._blocks.spell_out, entries), strict=True))
+        piece = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts - skips, counts)
         return np.column_stack([np.repeat(records, counts), piece])
-
-    def _block(self, place: int) -> tuple[np.ndarray, np.ndarray]:
-        """The records of the block at this place in the epoch, and the pieces of each."""
-        start = int(self._blocks[place]) * BLOCK
-        stop = min(start + BLOCK, self.index.records)
-        return np.arange(start, stop), self.pieces(self.index.lengths(start, stop))
 
 
 def strides(tokens: Any, length: int, stride: int) -> Any:
@@ -119,24 +105,31 @@ class StreamOrder(Order):
         stop, spans = min(start + self.length, self.tokens), []
         while start < stop:
             place = int(self._block_starts.searchsorted(start, side="right")) - 1
-            records, counts = self._block(place)
-            ends = self._block_starts[place] + counts.cumsum()
-            for record, begin, end in zip(
-                records.tolist(), (ends - counts).tolist(), ends.tolist(), strict=True
-            ):
-                if start < min(end, stop):
-                    spans.append((record, slice(start - begin, min(end, stop) - begin)))
+            if place not in self._seen_blocks:
+                self._seen_blocks[place] = self._lay_out(place)
+            records, origins, ends = self._seen_blocks[place].tolist()
+            for record, origin, end in zip(records, origins, ends, strict=True):
+                if start < end and start < stop:
+                    spans.append((record, slice(start - origin, min(end, stop) - origin)))
                     start = end
         return spans
 
     def records(self, epoch: int, row: list[int]) -> list[int]:
         return [record for record, _ in self.spans(epoch, row[0])]
 
+    def _lay_out(self, place: int) -> np.ndarray:  # (3, records)
+        """A block's records, and where in the stream each would have its first token, and where it ends."""
+        records, skips, counts = self._blocks.spell_out(self._entries[place])
+        ends = self._block_starts[place] + counts.cumsum()
+        return np.array([records % self.index.records, ends - counts - skips, ends])
+
     def _place_windows(self) -> np.ndarray:
-        self._block_starts = np.append(0, self._block_sizes[self._blocks].cumsum())
+        self._seen_blocks: dict[int, np.ndarray] = {}  # since the window was entered
+        self._block_starts = np.append(0, self._entries["size"].cumsum())
         return np.minimum(-(-self._block_starts[self._window_blocks] // self.stride), self.size)
 
     def _window_rows(self, window: int) -> np.ndarray:
+        self._seen_blocks.clear()
         starts = np.arange(*self._window_starts[window : window + 2]) * self.stride
         return np.column_stack([starts, np.zeros_like(starts)])
 

@@ -11,13 +11,26 @@ import numpy as np
 Key = tuple[str | int, ...]
 
 
+def _bytes(key: Key, count: int) -> bytes:
+    return hashlib.shake_128("/".join(map(str, key)).encode()).digest(count)
+
+
 def _words(key: Key, count: int) -> np.ndarray:
-    return np.frombuffer(hashlib.shake_128("/".join(map(str, key)).encode()).digest(8 * count), "<u8")
+    return np.frombuffer(_bytes(key, 8 * count), "<u8")
+
+
+def words(keys: list[Key], counts: list[int]) -> np.ndarray:
+    """So many 64-bit numbers for each key, end to end."""
+    return np.frombuffer(b"".join(_bytes(k, 8 * n) for k, n in zip(keys, counts, strict=True)), "<u8")
+
+
+def to_unit(numbers: np.ndarray) -> np.ndarray:
+    """Those of `words`, in [0, 1)."""
+    return (numbers >> 11).view("<i8") * 2.0**-53
 
 
 def uniform(key: Key, count: int) -> np.ndarray:
-    """In [0, 1)."""
-    return (_words(key, count) >> 11) * 2.0**-53
+    return to_unit(_words(key, count))
 
 
 def permutation(key: Key, count: int) -> np.ndarray:

@@ -1,25 +1,27 @@
 """The tasks: how records become labelled sequences. Nothing else tells a masked from a causal run.
 
-order.py names the sequences; batch.py packs them.
+order.py names the sequences, store.py fetches their tokens, and batch.py packs them. A micro-batch is read
+in one go, since a call of numpy costs more than the work on one sequence.
 """
 
-from collections import OrderedDict
 from dataclasses import dataclass
+from itertools import accumulate, islice, pairwise
 
 import numpy as np
 
 from data_tools.errors import ShardloopError
 from data_tools.index import TEXT, Index
-from data_tools.records import IGNORE, Record
+from data_tools.records import IGNORE
 from data_tools.tokenizer import TokenizerInfo
 from trainer.data.masking import Masker
 from trainer.data.order import StreamOrder, strides
+from trainer.data.randomness import Key
+from trainer.data.store import Store
 
-_CACHED_TOKENS = 2**25
 _LONG_RECORD = 8  # sequences
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Sequence:
     input_ids: np.ndarray
     token_type_ids: np.ndarray
@@ -30,25 +32,14 @@ class Sequence:
 class Reader:
     def __init__(self, index: Index, room: int) -> None:
         self.index, self.room = index, room  # a sequence holds this many of a record's tokens
-        self._long_records: OrderedDict[int, Record] = OrderedDict()
-        self._cached_tokens = 0
+        self.store = Store(index, _LONG_RECORD * room)
 
-    def read(self, number: int, piece: int, epoch: int) -> Sequence:
+    def read_all(self, rows: list[list[int]], epoch: int) -> list[Sequence]:
+        """The sequences that these rows of the order name."""
         raise NotImplementedError
 
-    def _record(self, number: int) -> Record:
-        """A whole book may be one record. It is kept, or each of its sequences would parse it again."""
-        if number in self._long_records:
-            self._long_records.move_to_end(number)
-            return self._long_records[number]
-        shard, row = self.index.locate(number)
-        record = shard.record(row)
-        if len(record["input_ids"]) > _LONG_RECORD * self.room:
-            while self._cached_tokens > _CACHED_TOKENS:
-                self._cached_tokens -= len(self._long_records.popitem(last=False)[1]["input_ids"])
-            self._long_records[number] = record
-            self._cached_tokens += len(record["input_ids"])
-        return record
+    def read(self, number: int, piece: int, epoch: int) -> Sequence:
+        return self.read_all([[number, piece]], epoch)[0]
 
 
 class MaskedReader(Reader):
@@ -74,21 +65,28 @@ class MaskedReader(Reader):
         """How many sequences each record gives. An empty record gives none."""
         return -(-lengths // self.room)
 
-    def read(self, number: int, piece: int, epoch: int) -> Sequence:
-        record = self._record(number)
-        length = len(record["input_ids"])
-        pieces = -(-length // self.room)
-        span = slice(piece * length // pieces, (piece + 1) * length // pieces)  # even, so none is a stub
+    def read_all(self, rows: list[list[int]], epoch: int) -> list[Sequence]:
+        def span(i: int, length: int) -> slice:
+            piece, pieces = rows[i][1], -(-length // self.room) or 1
+            return slice(piece * length // pieces, (piece + 1) * length // pieces)  # even, so none is a stub
 
-        ids = np.concatenate([self.prefix, record["input_ids"][span], self.suffix])
-        types = record["token_type_ids"][span] if "token_type_ids" in record else np.zeros_like(ids)
-        if "mlm_labels" in record:
-            labels = record["mlm_labels"][span]
-        elif self.masker:
-            ids, labels = self.masker(ids, ("mask", self.seed, epoch, number, piece))
+        records = self.store.read([number for number, _ in rows], span)
+        ids = np.concatenate([part for r in records for part in (self.prefix, r["input_ids"], self.suffix)])
+        lengths = [len(self.prefix) + len(record["input_ids"]) + len(self.suffix) for record in records]
+        if self.masker and not all("mlm_labels" in record for record in records):
+            keys: list[Key] = [("mask", self.seed, epoch, number, piece) for number, piece in rows]
+            inputs, labels = self.masker(ids, lengths, keys)
         else:
-            labels = np.full_like(ids, IGNORE)
-        return Sequence(ids, types, labels)
+            inputs, labels = ids, np.full_like(ids, IGNORE)
+
+        sequences, zeros = [], np.zeros_like(ids)
+        for record, (a, b) in zip(records, pairwise(accumulate(lengths, initial=0)), strict=True):
+            types = record.get("token_type_ids", zeros[a:b])
+            if "mlm_labels" in record:
+                sequences.append(Sequence(ids[a:b], types, record["mlm_labels"]))
+            else:
+                sequences.append(Sequence(inputs[a:b], types, labels[a:b]))
+        return sequences
 
 
 class StreamReader(Reader):
@@ -96,16 +94,24 @@ class StreamReader(Reader):
 
     def __init__(self, order: StreamOrder, separator: int, isolate_documents: bool) -> None:
         super().__init__(order.index, order.length)
-        self.order, self.separator, self.isolate_documents = order, separator, isolate_documents
+        self.order, self.separator, self.isolate_documents = order, np.array([separator]), isolate_documents
 
-    def read(self, number: int, piece: int, epoch: int) -> Sequence:
-        parts = []
-        for record, span in self.order.spans(epoch, number):
-            ids = self._record(record)["input_ids"]
-            parts.append(np.append(ids[span], self.separator) if span.stop > len(ids) else ids[span])
-        ids = np.concatenate(parts)
-        cuts = np.cumsum([len(part) for part in parts[:-1]]).tolist() if self.isolate_documents else []
-        return next_token(ids, ids, tuple(cuts))
+    def read_all(self, rows: list[list[int]], epoch: int) -> list[Sequence]:
+        spans = [self.order.spans(epoch, start) for start, _ in rows]
+        flat = [pair for pairs in spans for pair in pairs]
+        records = iter(self.store.read([number for number, _ in flat], lambda i, _: flat[i][1]))
+        sequences = []
+        for pairs in spans:
+            parts, sizes = [], [span.stop - span.start for _, span in pairs]
+            for size, record in zip(sizes, islice(records, len(sizes)), strict=True):
+                parts.append(record["input_ids"])
+                if size > len(parts[-1]):
+                    parts.append(self.separator)
+            ids = np.concatenate(parts)
+            sequences.append(
+                next_token(ids, ids, tuple(accumulate(sizes[:-1])) if self.isolate_documents else ())
+            )
+        return sequences
 
 
 class LabelledReader(Reader):
@@ -118,13 +124,16 @@ class LabelledReader(Reader):
     def pieces(self, lengths: np.ndarray) -> np.ndarray:
         return strides(lengths, self.room, self.stride)
 
-    def read(self, number: int, piece: int, epoch: int) -> Sequence:
-        record, span = self._record(number), slice(piece * self.stride, piece * self.stride + self.room)
-        return next_token(record["input_ids"][span], record.get("labels", record["input_ids"])[span])
+    def read_all(self, rows: list[list[int]], epoch: int) -> list[Sequence]:
+        spans = [slice(piece * self.stride, piece * self.stride + self.room) for _, piece in rows]
+        records = self.store.read([number for number, _ in rows], lambda i, _: spans[i])
+        return [next_token(r["input_ids"], r.get("labels", r["input_ids"])) for r in records]
 
 
 def next_token(ids: np.ndarray, labels: np.ndarray, cuts: tuple[int, ...] = ()) -> Sequence:
     """Each position predicts the label of the one after it. Nothing is predicted across a cut."""
-    shifted = np.append(labels[1:], IGNORE)
-    shifted[[cut - 1 for cut in cuts]] = IGNORE
-    return Sequence(ids, np.zeros_like(ids), shifted, cuts)
+    shifted = np.empty(len(labels), np.int64)
+    shifted[:-1] = labels[1:]
+    for end in (*cuts, len(labels)):
+        shifted[end - 1] = IGNORE
+    return Sequence(ids, np.zeros(len(ids), np.int64), shifted, cuts)

@@ -36,7 +36,7 @@ class Steps:
         return epochs_done + 1, self.order.sequences(epochs_done + 1, start, stop)
 
     def read(self, epoch: int, rows: np.ndarray) -> list[Sequence]:
-        return [self.reader.read(number, piece, epoch) for number, piece in rows.tolist()]
+        return self.reader.read_all(rows.tolist(), epoch) if len(rows) else []
 
     def micro_batches(self, step: int) -> list[Batch]:
         """This rank's share. All ranks get equally many, since each backward pass may be a collective."""

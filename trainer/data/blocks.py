@@ -1,0 +1,96 @@
+"""Lists the blocks of records that an epoch passes over, which is all that a mix changes. order.py shuffles.
+
+A source gives all its blocks once for each whole repeat. For a fraction, its blocks stand in a ring in
+random order, and each epoch takes the next stretch of it. The stretch is measured in pieces (sequences, or
+tokens of a stream), and may end within a block, so all epochs are equally long and a step is still a seek.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from data_tools.index import Index
+from trainer.data.randomness import permutation
+
+BLOCK = 32  # records
+_RECORDS_PER_READ = BLOCK * 2**12
+
+# A row for each block: its first record, how many of its pieces are taken, and from which on. A source's
+# later passes in an epoch number its records on from the index's end, so that each gets masks of its own.
+ENTRY = np.dtype([("first", np.int64), ("size", np.int64), ("skip", np.int64)])
+
+
+@dataclass(frozen=True)
+class _Source:
+    records: range
+    sizes: np.ndarray  # of its blocks, in pieces
+    passes: int  # whole ones
+    stretch: int  # pieces beyond those
+
+
+class Blocks:
+    """`pieces` tells from lengths how many each record has."""
+
+    def __init__(self, index: Index, pieces: Callable[[np.ndarray], np.ndarray], seed: int) -> None:
+        self.index, self.pieces, self.seed = index, pieces, seed
+        self._sources = []
+        for records, repeat in index.spans:
+            sizes = self._measure(records)
+            # Rounded up, so that four quarters leave nothing out.
+            stretch = math.ceil(repeat % 1 * int(sizes.sum()))
+            self._sources.append(_Source(records, sizes, int(repeat), stretch))
+        self._ends = [source.records.stop for source in self._sources]
+        self.size = sum(each.passes * int(each.sizes.sum()) + each.stretch for each in self._sources)
+
+    def _measure(self, records: range) -> np.ndarray:
+        sizes = [np.empty(0, np.int64)]
+        for start in records[::_RECORDS_PER_READ]:
+            counts = self.pieces(self.index.lengths(start, min(start + _RECORDS_PER_READ, records.stop)))
+            sizes.append(np.add.reduceat(counts, range(0, len(counts), BLOCK)))
+        return np.concatenate(sizes)
+
+    def of_epoch(self, epoch: int) -> np.ndarray:  # (blocks,) of ENTRY
+        parts = []
+        for source in self._sources:
+            parts += [self._pass(source, number) for number in range(source.passes)]
+            if source.stretch:
+                ring = self._pass(source, source.passes)
+                ring = ring[permutation(("ring", self.seed, source.records.start), len(ring))]
+                around = int(source.sizes.sum())
+                start = (epoch - 1) * source.stretch % around
+                parts += [_cut(ring, at, at + source.stretch) for at in (start, start - around)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def _pass(self, source: _Source, number: int) -> np.ndarray:
+        entries = np.zeros(len(source.sizes), ENTRY)
+        entries["first"] = np.arange(source.records.start, source.records.stop, BLOCK)
+        entries["first"] += number * self.index.records
+        entries["size"] = source.sizes
+        return entries
+
+    def spell_out(self, entry: np.void) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A block's records, and of each the first piece that is taken and how many are."""
+        first, size, skip = entry.item()
+        start = first % self.index.records
+        counts = self.pieces(
+            self.index.lengths(start, min(start + BLOCK, self._ends[bisect_right(self._ends, start)]))
+        )
+        return np.arange(first, first + len(counts)), *_overlap(counts, skip, skip + size)
+
+
+def _cut(entries: np.ndarray, start: int, stop: int) -> np.ndarray:
+    """Pieces `start` to `stop` of whole blocks that stand end to end."""
+    skips, sizes = _overlap(entries["size"], start, stop)
+    taken = entries[sizes > 0]
+    taken["skip"], taken["size"] = skips[sizes > 0], sizes[sizes > 0]
+    return taken
+
+
+def _overlap(sizes: np.ndarray, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+    """Of stretches that stand end to end: where `start` to `stop` begins in each, and how much it covers."""
+    begins = sizes.cumsum() - sizes
+    skips = np.maximum(start - begins, 0)
+    return skips, np.maximum(np.minimum(stop - begins, sizes) - skips, 0)
