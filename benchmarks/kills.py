@@ -38,6 +38,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--steps", type=int, default=100, help="of each run")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--deepspeed", metavar="PRESET")
     args = parser.parse_args()
     draw, counts = random.Random(args.seed), Counter[str]()
 
@@ -47,6 +48,7 @@ def main() -> None:
         command += ["-m", "trainer.pretrain", *toy_setup(folder, records=300, hidden_size=128)]
         command += flags(max_steps=args.steps, global_batch_size=12, batch_size=4, num_workers=1)
         command += flags(save_every=1, keep_last=1, log_every=3, device="cpu")
+        command += flags(deepspeed=args.deepspeed) if args.deepspeed else []
         run([*command, *flags(output_dir=folder / "unbroken")])
 
         while counts["kills"] < args.kills:

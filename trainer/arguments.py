@@ -14,7 +14,7 @@ from typing import Any
 from data_tools.arguments import Parser
 from data_tools.errors import ShardloopError
 from data_tools.storage import read_json
-from trainer.config import READING, SFT_DEFAULTS, SFT_LORA_LR, Config
+from trainer.config import READING, SFT_DEFAULTS, SFT_LORA_LR, ZERO_PRESETS, Config
 from trainer.train_args import translate
 
 SETTINGS = {setting.name: setting for setting in fields(Config) if setting.metadata}
@@ -27,7 +27,7 @@ _PRETRAIN_ONLY = {
     "text_field",
     "min_tokens",
 }
-_RIVALS = [  # two ways to say one thing
+RIVALS = [  # two ways to say one thing
     ("max_steps", "epochs"),
     ("grad_accum", "global_batch_size"),
     ("warmup_ratio", "warmup_steps"),
@@ -41,12 +41,13 @@ def parse_config(argv: list[str] | None = None, sft: bool = False) -> Config:
     parser = _make_parser(sft)
     flags = vars(parser.parse_args(argv))
     ours, theirs = flags.pop("config", None), flags.pop("train_args_file", None)
+    flags.pop("local_rank", None)
     given: dict[str, Any] = {}
     defaults, notices = dict(SFT_DEFAULTS) if sft else {}, []
     if theirs:
         translated = translate(_read_object(theirs), theirs, sft)
         defaults, notices = _override(defaults, translated.defaults), translated.notices
-        given = _override(given, _converted(translated.settings, theirs, sft), f"{theirs}: ")
+        given = _override(given, _from_file(translated.settings, theirs, sft), f"{theirs}: ")
     if ours:
         given = _override(given, _read_settings(ours, sft), f"{ours}: ")
     given = _override(given, flags)
@@ -60,12 +61,12 @@ def parse_config(argv: list[str] | None = None, sft: bool = False) -> Config:
         values["device"] = "cpu"
     config = Config(**values, given=frozenset(given), notices=tuple(notices))
     _check_required(config, parser.prog)
-    _check_together(config)
+    check_together(config)
     return config
 
 
 def _override(lower: dict[str, Any], higher: dict[str, Any], place: str = "") -> dict[str, Any]:
-    for rivals in _RIVALS:
+    for rivals in RIVALS:
         if len(named := [name for name in rivals if name in higher]) > 1:
             raise ShardloopError(f"{place}--{named[0]} and --{named[1]} set the same thing; give only one")
         if named:
@@ -88,7 +89,7 @@ def _check_required(config: Config, program: str) -> None:
             raise ShardloopError(f"{name} is required (see `{program} --help`)")
 
 
-def _check_together(config: Config) -> None:
+def check_together(config: Config) -> None:
     """A setting that would be passed over is refused, as its user expects something of it."""
     reading = [name for name, setting in SETTINGS.items() if setting.metadata["group"] == READING]
     needs = [
@@ -125,6 +126,7 @@ def _make_parser(sft: bool) -> Parser:
     add = parser.add_argument
     add("--config", type=Path, metavar="FILE", help="JSON with these names; flags override it")
     add("--train_args_file", type=Path, metavar="FILE", help="JSON with Firefly's or Trainer's names")
+    add("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # from launchers, which also set LOCAL_RANK
     defaults = {name: setting.default for name, setting in SETTINGS.items()}
     if sft:
         defaults = _override(defaults, SFT_DEFAULTS)
@@ -154,16 +156,27 @@ def _read_settings(path: Path, sft: bool) -> dict[str, Any]:
         close = difflib.get_close_matches(unknown[0].strip("- ").lower(), SETTINGS, n=1)
         advice = f'did you mean "{close[0]}"?' if close else "the names are those of `--help`"
         raise ShardloopError(f"{path}: {json.dumps(unknown[0])} is not a setting; {advice}")
-    settings = _converted(
+    return _from_file(
         {name: (name, value) for name, value in document.items() if value is not None}, path, sft
     )
-    for name in ("model_config", "hooks"):  # a recipe and these files travel together
+
+
+def _from_file(found: dict[str, tuple[str, Any]], path: Path, sft: bool) -> dict[str, Any]:
+    """A settings file and the files that it names travel together, so those are looked for beside it."""
+    key, inline = found.get("deepspeed", ("", None))
+    if isinstance(inline, dict):
+        found = found | {"deepspeed": (key, json.dumps(inline))}
+    settings = converted(found, path, sft)
+    for name in ("model_config", "hooks"):
         if name in settings and (beside := path.parent / settings[name]).exists():
             settings[name] = beside
+    if (named := settings.get("deepspeed")) and named not in ZERO_PRESETS and not isinstance(inline, dict):
+        places = [Path(named), path.parent / named, path.parent / Path(named).name]
+        settings["deepspeed"] = next((str(place) for place in places if place.is_file()), named)
     return settings
 
 
-def _converted(settings: dict[str, tuple[str, Any]], path: Path, sft: bool) -> dict[str, Any]:
+def converted(settings: dict[str, tuple[str, Any]], path: Path | str, sft: bool) -> dict[str, Any]:
     """`settings` has, for each of our names, the key that the file used and its value."""
     values = {}
     for name, (key, value) in settings.items():

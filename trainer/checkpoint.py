@@ -147,5 +147,5 @@ def load_weights(checkpoint: Checkpoint, model: Any) -> None:
 
 
 def load_state(checkpoint: Checkpoint) -> dict[str, Any]:
-    """On the CPU, so that resuming needs no more of a GPU than training does."""
-    return torch.load(checkpoint.path / STATE, map_location="cpu", weights_only=True)
+    """Mapped from the file, so that a rank reads only what it keeps, and none of it by way of a GPU."""
+    return torch.load(checkpoint.path / STATE, map_location="cpu", weights_only=True, mmap=True)

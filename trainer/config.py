@@ -11,6 +11,7 @@ from typing import Any
 
 from data_tools.arguments import (
     below_one,
+    encoding_name,
     natural,
     non_negative,
     positive,
@@ -36,6 +37,7 @@ SFT_DEFAULTS = {
     "save_every": 500,
 }
 SFT_LORA_LR = 2e-4
+ZERO_PRESETS = ("zero1", "zero2", "zero2-offload", "zero3", "zero3-offload")
 
 
 def _setting(default: Any, group: str, help: str, type: Any = str, **options: Any) -> Any:
@@ -52,14 +54,6 @@ def _input(text: str) -> str:
     return str(_path(text))
 
 
-def _encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except LookupError:
-        raise argparse.ArgumentTypeError(f"{name!r} is unknown; try utf-8, cp1252 or gb18030") from None
-    return name
-
-
 def _duration(text: str) -> int:
     if match := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", text):
         days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
@@ -72,6 +66,22 @@ def _device(text: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", text):
         raise argparse.ArgumentTypeError(f"must be auto, cpu, cuda or cuda:N, not {text!r}")
     return text
+
+
+@dataclass(frozen=True)
+class Zero:
+    """What zero/settings.py makes of `--deepspeed`."""
+
+    source: str  # a preset, a file or the hook
+    sharding: dict[str, Any]  # DeepSpeed's "zero_optimization"
+    taken: tuple[str, ...]  # our settings that have their value from the source
+    torch_adam: bool
+    loss_scale: float  # at the start
+    scale_window: int  # good steps after which it doubles
+
+    @property
+    def offloads(self) -> bool:
+        return "offload_optimizer" in self.sharding
 
 
 @dataclass(frozen=True)
@@ -98,7 +108,7 @@ class Config:
     text_field: str = _setting("text", READING, "the field of a record that holds its text")
     min_tokens: int = _setting(0, READING, "join short neighbours up to this length", natural)
     chat_format: str = _setting("auto", READING, "the tokenizer's template, a layout's name or a .jinja file")
-    encoding: str = _setting("utf-8", READING, "of files without a byte-order mark", _encoding)
+    encoding: str = _setting("utf-8", READING, "of files without a byte-order mark", encoding_name)
     on_bad: str = _setting("error", READING, "what to do with a bad record", choices=["error", "skip"])
     max_records: int | None = _setting(None, READING, "of --train_file, read no more than this", positive_int)
     valid_fraction: float = _setting(0.0, READING, "of --train_file, hold this share out", below_one)
@@ -152,10 +162,14 @@ class Config:
     )
     warmup_ratio: float = _setting(0.06, "optimiser", "share of the steps that warm up", share)
     warmup_steps: int | None = _setting(None, "optimiser", "instead of --warmup_ratio", natural)
+    warmup_shape: str = _setting(
+        "linear", "optimiser", "log is that of DeepSpeed's schedulers", choices=["linear", "log"]
+    )
     weight_decay: float = _setting(0.01, "optimiser", "of all but biases and norms", non_negative)
     betas: tuple[float, float] = _setting(
         (0.9, 0.999), "optimiser", "of AdamW", below_one, nargs=2, metavar="B"
     )
+    adam_epsilon: float = _setting(1e-8, "optimiser", "of AdamW", positive)
     max_grad_norm: float = _setting(
         1.0, "optimiser", "clip the gradient to this norm; 0 does not", non_negative
     )
@@ -169,6 +183,9 @@ class Config:
     )
     layout: str = _setting(
         "auto", "hardware", "auto is packed wherever that is exact", choices=["auto", "packed", "padded"]
+    )
+    deepspeed: str = _setting(
+        "", "hardware", f"{', '.join(ZERO_PRESETS)}, or a DeepSpeed JSON file", metavar="PRESET|FILE"
     )
     rank_timeout: int = _setting(600, "hardware", "seconds that a rank waits for the others", positive_int)
 
@@ -199,6 +216,11 @@ class Config:
 
     given: frozenset[str] = frozenset()  # the names that the user set
     notices: tuple[str, ...] = ()  # about the user's files, to be logged once there is a log
+    zero: Zero | None = None  # under DeepSpeed
+
+    @property
+    def partitions_weights(self) -> bool:
+        return self.zero is not None and self.zero.sharding["stage"] == 3
 
     @property
     def causal(self) -> bool:

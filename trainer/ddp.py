@@ -86,6 +86,9 @@ class DDPEngine:
         with self.autocast():
             return self.model.module(batch)[0]
 
+    def whole(self, model: Any) -> Any:
+        return model  # every rank has all of it
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "optimizer": state_by_name(self.optimizer),

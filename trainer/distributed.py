@@ -67,7 +67,10 @@ def connect(device_name: str, timeout_seconds: int) -> Ranks:
 def _choose_device(name: str) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    gpus, local_ranks = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    gpus, local_ranks = (
+        torch.cuda.device_count(),
+        int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE", 1))),
+    )
     first = int(name.partition(":")[2] or 0)
     if first + local_ranks > gpus:
         raise ShardloopError(

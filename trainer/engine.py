@@ -21,7 +21,11 @@ class Engine(Protocol):
 
     def loss_sum(self, batch: Batch) -> Tensor: ...
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def whole(self, model: Any) -> Any:
+        """The model with whole weights, on rank 0 at least, to be saved."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Whole, on rank 0 at least, and in one format for all engines."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 

@@ -29,8 +29,9 @@ _ending = threading.Lock()  # taken for good by the thread that has the last wor
 @contextmanager
 def starting() -> Iterator[None]:
     """Guards what happens before the ranks have met, where all ranks of a node fail alike."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        _in_background(_exit_with_launcher)
+    for mark, launcher in (("TORCHELASTIC_RUN_ID", "torchrun"), ("CROSS_RANK", "the deepspeed launcher")):
+        if mark in os.environ:
+            _in_background(_exit_with_launcher, launcher)
     try:
         yield
     except KeyboardInterrupt:
@@ -71,12 +72,12 @@ def _in_background(function: Callable[..., None], *arguments: object) -> threadi
     return thread
 
 
-def _exit_with_launcher() -> None:
+def _exit_with_launcher(launcher: str) -> None:
     """Ranks whose torchrun was killed would train on unseen, and keep the folder and the GPUs."""
     while os.getppid() == trainer._PARENT_PID:
         time.sleep(0.1)
     if os.environ.get("LOCAL_RANK") == "0":
-        log.error("torchrun has died, so its ranks end too; %s", AGAIN)
+        log.error("%s has died, so its ranks end too; %s", launcher, AGAIN)
     os._exit(1)
 
 
@@ -127,7 +128,7 @@ def _end_alone(cause: str, all_know: bool) -> NoReturn:
 
 
 def _announce(store: dist.Store, cause: str) -> NoReturn:
-    node = os.environ.get("GROUP_RANK", "0")
+    node = os.environ.get("GROUP_RANK", os.environ.get("CROSS_RANK", "0"))
     if store.add(f"speaker/{node}", 1) == 1:
         _ending.acquire()
         log.error("%s", cause)

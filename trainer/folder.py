@@ -79,10 +79,14 @@ def prepare_folder(config: Config, ranks: Ranks, past: Past, identity: dict[str,
             _set_aside(path, "superseded")
     (folder / "results.json").unlink(missing_ok=True)
 
-    settings = {name: value for name, value in asdict(config).items() if name not in ("given", "notices")}
+    settings = {
+        name: value for name, value in asdict(config).items() if name not in ("given", "notices", "zero")
+    }
     record = {
         "settings": json.loads(json.dumps(settings, default=str)),
         "ranks": ranks.count,
+        "engine": "deepspeed" if config.zero else "ddp",
+        **({"zero_optimization": config.zero.sharding} if config.zero else {}),
         "versions": _versions(),
         "identity": identity,
         "branched_at": past.branched_at,

@@ -3,6 +3,7 @@
 import io
 import math
 import pickle
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
 
 def _adamw(model: nn.Module, config: Config) -> Optimizer:
     groups = decay_groups(model, config.weight_decay)
-    return torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, eps=1e-8, fused=True)
+    return torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, eps=config.adam_epsilon, fused=True)
 
 
 def _checked(own: Any, model: nn.Module) -> tuple[Optimizer, LRScheduler | None]:
@@ -70,12 +71,13 @@ def _checked(own: Any, model: nn.Module) -> tuple[Optimizer, LRScheduler | None]
 
 
 def make_scheduler(optimizer: Optimizer, config: Config) -> LambdaLR:
-    """A straight line from 0 up to `lr`, then the decay that reaches `min_lr` as the run ends."""
+    """From 0 up to `lr`, then the decay that reaches `min_lr` as the run ends."""
     warmup, floor = config.warmup_steps or 0, config.min_lr / config.lr
 
     def share_of_peak(steps_done: int) -> float:
         if steps_done < warmup:
-            return steps_done / warmup
+            is_log = config.warmup_shape == "log"
+            return math.log(steps_done + 1, max(warmup, 2)) if is_log else steps_done / warmup
         progress = (steps_done - warmup) / max(config.max_steps - warmup, 1)
         left = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1.0}
         return floor + (1 - floor) * left[config.schedule]
@@ -95,17 +97,28 @@ def state_by_name(optimizer: Optimizer) -> dict[str, Any]:
 
 def load_state_by_name(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     numbers = {name: number for number, name in enumerate(_names(optimizer))}
-    if unknown := saved["state"].keys() - numbers.keys():
+    check_all_trained(saved, numbers)
+    groups = [group | stored_options(saved, group) for group in optimizer.state_dict()["param_groups"]]
+    state = {numbers[name]: state for name, state in saved["state"].items()}
+    optimizer.load_state_dict({"state": state, "param_groups": groups})
+    for state in optimizer.state.values():  # what stayed on the CPU is still mapped from the checkpoint
+        state.update({key: v.clone() for key, v in state.items() if isinstance(v, torch.Tensor) and v.is_cpu})
+
+
+def check_all_trained(saved: dict[str, Any], names: Iterable[str]) -> None:
+    if unknown := saved["state"].keys() - set(names):
         raise ShardloopError(
             f"the checkpoint trained {min(unknown)}, and this run does not; restore its hooks"
         )
-    options = {name: group for group in saved["param_groups"] for name in group["params"]}
-    groups = []
-    for group in optimizer.state_dict()["param_groups"]:
-        stored = options.get(group["param_names"][0], {}) if group["params"] else {}
-        groups.append(group | {key: stored[key] for key in (group.keys() & stored.keys()) - _OF_THIS_START})
-    state = {numbers[name]: state for name, state in saved["state"].items()}
-    optimizer.load_state_dict({"state": state, "param_groups": groups})
+
+
+def stored_options(saved: dict[str, Any], group: dict[str, Any]) -> dict[str, Any]:
+    """The learning rate and the like, from the saved group that held this one's parameters."""
+    names = set(group["param_names"])
+    stored: Any = next(
+        (other for other in saved["param_groups"] if not names.isdisjoint(other["params"])), {}
+    )
+    return {key: stored[key] for key in (group.keys() & stored.keys()) - _OF_THIS_START}
 
 
 def _names(optimizer: Optimizer) -> list[str]:

@@ -32,6 +32,7 @@ _DECIDING = (  # with the data, the tokenizer and the model, these make a run wh
     *("seed", "task", "mlm_probability", "max_seq_length", "shuffle_buffer", "global_batch_size"),
     *("max_steps", "lr", "min_lr", "schedule", "warmup_steps", "weight_decay", "max_grad_norm"),
     *("stride", "isolate_documents", "freeze_body", "lora_rank", "lora_alpha", "lora_dropout"),
+    *("warmup_shape", "adam_epsilon"),
 )
 _IN_STEP = ("batch_size", "precision", "epochs", "save_every", "eval_every", "stop_at_step")
 
@@ -104,6 +105,7 @@ def make_plan(
     identity |= {"data": data.train.fingerprint, "tokenizer": info.fingerprint, "model": start.fingerprint}
     arithmetic = {name: getattr(config, name) for name in ("batch_size", "precision", "layout", "device")}
     in_step = {name: getattr(config, name) for name in _IN_STEP}
+    in_step["deepspeed"] = config.zero and config.zero.sharding
     _check_ranks_agree(ranks, identity | in_step | {"validation data": data.valid and data.valid.fingerprint})
     check_same_run(past, identity, arithmetic)
     return Plan(config, train, valid, identity, arithmetic)

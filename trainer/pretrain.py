@@ -10,8 +10,10 @@ from dataclasses import replace
 
 from trainer import failure
 from trainer.arguments import parse_config
+from trainer.checkpoint import load_weights
 from trainer.config import Config
 from trainer.ddp import DDPEngine
+from trainer.deepspeed_engine import DeepSpeedEngine
 from trainer.distributed import Ranks, connect
 from trainer.folder import claim_folder, prepare_folder
 from trainer.hooks import Hooks
@@ -19,13 +21,14 @@ from trainer.logs import log_to_console
 from trainer.loop import train
 from trainer.metrics import Meter
 from trainer.model.loading import load_model
-from trainer.model.probe import choose_objective
+from trainer.model.probe import make_objective
 from trainer.plan import choose_precision, make_plan, max_seq_length
 from trainer.resume import find_past
-from trainer.run import DTYPES, Run
+from trainer.run import Run
 from trainer.saving import Saver
 from trainer.show import describe_plan, describe_step
 from trainer.sources import open_data, open_tokenizer
+from trainer.zero.settings import settle_deepspeed
 
 log = logging.getLogger("shardloop")
 
@@ -34,22 +37,22 @@ def pretrain(config: Config, ranks: Ranks) -> None:
     started = time.monotonic()
     log_to_console(ranks.is_main)
     with claim_folder(config, ranks):
+        hooks = Hooks(config.hooks)
+        config = settle_deepspeed(config, hooks.get("get_ds_config", config), ranks.count)
         for notice in config.notices:
             log.warning("%s", notice)
-        hooks = Hooks(config.hooks)
         past = ranks.from_main(lambda: find_past(config))
         tokenizer = open_tokenizer(config, hooks)
-        start = load_model(config, tokenizer, hooks.get)
-        data = open_data(config, tokenizer, max_seq_length(config, start.model), hooks)
+        start = load_model(config, tokenizer, hooks.get, ranks.is_main)
+        model = start.model
+        data = open_data(config, tokenizer, max_seq_length(config, model), hooks)
 
         # The objective is the model with its loss: a module from a micro-batch to its loss.
-        model = start.model.to(ranks.device)
-        precision = choose_precision(config.precision, ranks.device)
-        objective = choose_objective(model, config.layout, DTYPES[precision], config.causal)
+        config = replace(config, precision=choose_precision(config.precision, ranks.device))
+        objective = make_objective(model, config, ranks)
 
         # Every rank works out the same plan, and will read only its own share of it.
-        config = replace(config, precision=precision, layout=objective.layout)
-        plan = make_plan(config, ranks, data, tokenizer, start, past)
+        plan = make_plan(replace(config, layout=objective.layout), ranks, data, tokenizer, start, past)
         optimizer = hooks.get("get_optimizer", plan.config, model, plan.config.max_steps)
         log.info("%s", describe_plan(plan, model, optimizer and "that of get_optimizer"))
         if config.show_step:
@@ -60,7 +63,10 @@ def pretrain(config: Config, ranks: Ranks) -> None:
             return
 
         run = Run(plan.config, ranks, model, tokenizer, plan.train.per_epoch, started)
-        engine = DDPEngine(objective, plan.config, ranks, plan.train.filler(), optimizer)
+        if past.checkpoint and ranks.is_main:
+            load_weights(past.checkpoint, model)  # an engine starts by sending rank 0's to the others
+        kind = DeepSpeedEngine if config.zero else DDPEngine
+        engine = kind(objective, plan.config, ranks, plan.train.filler(), optimizer)
         meter = Meter(run)
         saver = Saver(run, plan, engine, meter, start.carried)
         if past.checkpoint:

@@ -1,6 +1,6 @@
 """Writes a run's checkpoints and its final model, and deletes the checkpoints that are no longer wanted.
 
-The ranks hold equal copies, so rank 0 writes while the others wait.
+All ranks help the engine to collect what is to be saved; rank 0 then writes while the others wait.
 """
 
 import logging
@@ -37,7 +37,7 @@ class Saver:
         self.valid_data = plan.valid.order.index.fingerprint if plan.valid else None
 
     def restore(self, saved: Checkpoint) -> None:
-        checkpoint.load_weights(saved, self.run.model)
+        """All but the weights, which were loaded before the engine spread them over the ranks."""
         state = checkpoint.load_state(saved)
         self.engine.load_state_dict(state)
         self.meter.load_state_dict(state["meter"])
@@ -45,14 +45,16 @@ class Saver:
         log.info("resuming from %s, after step %d", saved.path, saved.step)
 
     def save(self) -> None:
-        self.run.ranks.from_main(self._save)
+        model, state = self.engine.whole(self.run.model), self.engine.state_dict()
+        self.run.ranks.from_main(lambda: self._save(model, state))
 
     def finish(self) -> None:
-        self.run.ranks.from_main(self._finish)
+        model = self.engine.whole(self.run.model) if self.run.finished else None
+        self.run.ranks.from_main(lambda: self._finish(model))
 
-    def _save(self) -> None:
+    def _save(self, model: Any, state: dict[str, Any]) -> None:
         step, totals = self.run.step, self.meter.totals
-        if not all(parameter.isfinite().all() for parameter in self.run.model.parameters()):
+        if not all(parameter.isfinite().all() for parameter in model.parameters()):
             raise ShardloopError(
                 f"step {step}: the weights are no longer finite, so they are not saved; "
                 "start a new run with a lower --lr"
@@ -62,21 +64,20 @@ class Saver:
         saved = Checkpoint(
             self.folder / f"step-{step}", step, self.plan.identity, self.plan.arithmetic, validation
         )
-        with self._writing(saved.path, self.run.model) as draft:
+        with self._writing(saved.path, model) as draft:
             with suppress(FileNotFoundError):
                 sync(self.folder / METRICS)  # a checkpoint is never ahead of its log
-            checkpoint.write_state(
-                draft, saved, self.engine.state_dict() | {"meter": self.meter.state_dict()}
-            )
+            checkpoint.write_state(draft, saved, state | {"meter": self.meter.state_dict()})
         self._delete_unwanted()  # only now that the new one is safe
 
-    def _finish(self) -> None:
+    def _finish(self, model: Any) -> None:
         self._delete_unwanted()
         write_json(self.folder / "results.json", self.meter.results())
         if self.run.finished:
-            if has_adapter(self.run.model):
-                self.run.model = self.run.model.merge_and_unload()
-            with self._writing(self.folder / "final", self.run.model):
+            merged = model.merge_and_unload() if has_adapter(model) else model
+            if model is self.run.model:
+                self.run.model = merged
+            with self._writing(self.folder / "final", merged):
                 pass
 
     @contextmanager

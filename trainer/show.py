@@ -29,6 +29,17 @@ def describe_plan(plan: Plan, model: Any, optimiser: str | None) -> str:
         or f"AdamW, lr {config.lr:g} after {config.warmup_steps:,} warm-up steps, then {decay}",
         "hardware": f"{config.device}, precision {config.precision}, layout {config.layout}",
     }
+    if zero := config.zero:
+        offloaded = [what for what in ("optimizer", "param") if f"offload_{what}" in zero.sharding]
+        where = {"optimizer": "optimiser state", "param": "weights"}
+        on_host = f", {' and '.join(map(where.__getitem__, offloaded))} on the host" if offloaded else ""
+        rows["engine"] = f"DeepSpeed ZeRO-{zero.sharding['stage']}{on_host} ({zero.source})"
+        theirs = ", ".join(f"{name} {getattr(config, name)}" for name in zero.taken)
+        rows["whose"] = (
+            f"from {zero.source}: {theirs}; the rest is from your settings or our defaults"
+            if theirs
+            else "the optimiser and the schedule are those that DDP would use"
+        )
     if config.stride not in (0, config.max_seq_length):
         rows["data"] += f", one every {config.stride}"
     if idle := config.grad_accum * train.rank_count - micro_batches:

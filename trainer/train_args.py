@@ -33,7 +33,7 @@ _RENAMED = {
     name: name
     for name in """output_dir model_name_or_path train_file max_seq_length max_steps seed weight_decay
         max_grad_norm warmup_ratio warmup_steps gradient_checkpointing trust_remote_code mlm_probability
-        cache_dir lora_rank lora_alpha lora_dropout""".split()  # noqa: SIM905
+        cache_dir lora_rank lora_alpha lora_dropout adam_epsilon deepspeed""".split()  # noqa: SIM905
 }
 _BY_VALUE: dict[str, dict[Any, dict[str, Any]]] = {  # any other value of these keys is refused
     "fp16": {True: {"precision": "fp16"}, False: {}},
@@ -49,7 +49,6 @@ _BY_VALUE: dict[str, dict[Any, dict[str, Any]]] = {  # any other value of these 
         "constant_with_warmup": {"schedule": "constant"},
     },
     "optim": {name: {} for name in ("adamw_torch", "adamw_torch_fused", "adamw_hf", "paged_adamw_32bit")},
-    "adam_epsilon": {1e-8: {}},
     "label_smoothing_factor": {0: {}},
     "do_train": {True: {}},
 }
@@ -70,7 +69,6 @@ _IGNORED = {
 _REFUSED_IF_SET = {
     "push_to_hub": "upload final/ with `hf upload` afterwards",
     "fsdp": "use --deepspeed zero3",
-    "deepspeed": "every rank holds the whole model",
     "neftune_noise_alpha": "add the noise in a get_model hook",
     "beta": "it belongs to DPO",
     "max_prompt_length": "it belongs to DPO",

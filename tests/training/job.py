@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -18,14 +18,20 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from trainer import failure
 from trainer.arguments import parse_config
 from trainer.ddp import DDPEngine
+from trainer.deepspeed_engine import DeepSpeedEngine
 from trainer.distributed import connect
 from trainer.logs import log_to_console
+from trainer.model import head
 from trainer.pretrain import pretrain
+from trainer.zero.state import ShardedState
 
 
+@contextmanager
 def meddling(config, ranks, meddle):
     """`meddle` maps a fault's name to its step. It strikes the last rank, unless "rank" names another."""
-    real_init, real_step = DDPEngine.__init__, DDPEngine.step
+    kind = DeepSpeedEngine if config.deepspeed else DDPEngine
+    real_init, real_step = kind.__init__, kind.step
+    real_gather, latest = ShardedState.gather, [0]
     struck = ranks.rank == meddle.get("rank", ranks.count - 1)
 
     def note(kind, value):
@@ -43,7 +49,7 @@ def meddling(config, ranks, meddle):
             engine.model.register_comm_hook(None, reduce)
 
     def step(engine, micro_batches):
-        number = engine.scheduler.last_epoch + 1
+        number = latest[0] = engine.scheduler.last_epoch + 1
         now = {name for name, value in meddle.items() if struck and value == number}
         if meddle.get("note_inputs"):
             note(
@@ -61,7 +67,13 @@ def meddling(config, ranks, meddle):
                 hooks.enter_context(parameter.register_hook(lambda gradient: gradient * float("inf")))
             return real_step(engine, micro_batches)
 
-    return patch.multiple(DDPEngine, __init__=init, step=step)
+    def gather(state):
+        if struck and meddle.get("killed_gathering") == latest[0]:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real_gather(state)
+
+    with patch.multiple(kind, __init__=init, step=step), patch.object(ShardedState, "gather", gather):
+        yield
 
 
 def main():
@@ -73,7 +85,8 @@ def main():
     with failure.watched(ranks):
         for case in cases:
             config = parse_config(case["argv"], case["sft"])
-            with meddling(config, ranks, case["meddle"]):
+            chunk = case["meddle"].get("logits_per_chunk", head.LOGITS_PER_CHUNK)
+            with meddling(config, ranks, case["meddle"]), patch.object(head, "LOGITS_PER_CHUNK", chunk):
                 pretrain(config, ranks)
 
 

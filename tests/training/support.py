@@ -23,6 +23,8 @@ from trainer.pretrain import pretrain
 ROOT = Path(__file__).resolve().parents[2]
 JOB = Path(__file__).with_name("job.py")
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+# Each test has a cache of its own, but DeepSpeed's Adam is compiled once for all.
+ENVIRONMENT["TORCH_EXTENSIONS_DIR"] = str(ROOT / ".pytest_cache" / "torch-extensions")
 TINY = {
     "model_type": "bert",
     "hidden_size": 32,

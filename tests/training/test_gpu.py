@@ -2,11 +2,12 @@
 
 import json
 import shutil
+from importlib.util import find_spec
 
 import pytest
 import reference
 import torch
-from support import column, start, weights, write_json
+from support import column, start, start_cases, weights, write_json
 
 from trainer.model import attention, head
 
@@ -121,3 +122,22 @@ def test_two_gpus_over_nccl_give_the_curve_of_one(base, train, tmp_path):
     cuda = {"device": "cuda", "precision": "fp32"}
     start(2, base | cuda | {"output_dir": tmp_path / "two"}).succeed()
     assert column(tmp_path / "two", "loss") == pytest.approx(column(train(**cuda), "loss"), abs=1e-4)
+
+
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="DeepSpeed is not installed")
+@pytest.mark.parametrize("preset", ["zero1", "zero2", "zero2-offload", "zero3", "zero3-offload"])
+def test_deepspeed_on_a_gpu_follows_ddp_across_a_resume(base, toy, train, tmp_path, preset):
+    needs_ampere()
+    plain = {"model_config": toy / "plain.json", "mlm_probability": 0.6}
+    tolerances = {"fp32": 1e-4, "fp16": 3e-3, "bf16": 2e-2}
+    cases = [
+        base
+        | plain
+        | {"device": "cuda", "deepspeed": preset, "precision": name, "output_dir": tmp_path / name}
+        for name in tolerances
+    ]
+    start_cases(1, [case | {"stop_at_step": 3} for case in cases] + cases).succeed()
+    on_cpu = train(**plain)
+    for name, tolerance in tolerances.items():
+        for key in ("loss", "grad_norm", "eval_loss"):
+            assert column(tmp_path / name, key) == pytest.approx(column(on_cpu, key), rel=tolerance)

@@ -4,6 +4,7 @@ The (tokens, vocabulary) matrix would be a run's largest tensor by far, and a ma
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,6 +18,14 @@ from trainer.model.loading import vocab_size
 LOGITS_PER_CHUNK = 2**26  # 256 MB in fp32
 
 Chunk = tuple[Tensor, Tensor]  # hidden states and their labels
+
+
+@dataclass(frozen=True)
+class Lockstep:
+    """For an engine whose ranks must all run the head equally often."""
+
+    most_labels: int  # of any rank's micro-batch
+    recompute: bool  # if the weights cannot be differentiated ahead of the backward pass
 
 
 def run_head(model: Any, body_output: Any, **options: Any) -> Any:
@@ -37,17 +46,24 @@ def cross_entropy_sum(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), labels, ignore_index=IGNORE, reduction="sum")
 
 
-def head_loss(model: Any, output_type: type, hidden: Tensor, labels: Tensor) -> Tensor:
+def head_loss(
+    model: Any, output_type: type, hidden: Tensor, labels: Tensor, lockstep: Lockstep | None = None
+) -> Tensor:
     def chunk_loss(hidden: Tensor, labels: Tensor) -> Tensor:
         return cross_entropy_sum(head_logits(model, output_type, hidden), labels)
 
     rows = max(LOGITS_PER_CHUNK // vocab_size(model), 1)
+    chunks = list(zip(hidden.split(rows), labels.split(rows), strict=True))
+    if lockstep:
+        ignored = torch.full_like(labels[:1], IGNORE)
+        chunks += [(hidden[:1], ignored) for _ in range(-(-lockstep.most_labels // rows) - len(chunks))]
     # The last chunk is the first that the backward pass needs, so it alone keeps its logits.
-    *earlier, last = zip(hidden.split(rows), labels.split(rows), strict=True)
+    *earlier, last = chunks
     device = hidden.device.type
+    in_fp16 = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
     if not (earlier and torch.is_grad_enabled()):
         losses = [chunk_loss(*chunk) for chunk in earlier]
-    elif torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16:
+    elif in_fp16 or (lockstep and lockstep.recompute):
         # A gradient in fp16 must wait for the loss scale, so these logits are computed a second time.
         losses = [checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in earlier]
     else:

@@ -5,12 +5,14 @@ Weights are fp32 whatever they were on disk, since small updates vanish in half 
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel
+from transformers.initialization import no_init_weights
 
 from data_tools.chat import ChatInfo
 from data_tools.errors import ShardloopError
@@ -19,7 +21,7 @@ from data_tools.tokenizer import vocabulary_size
 from trainer.config import Config
 from trainer.data.randomness import seed_for
 from trainer.model.fresh import new_model
-from trainer.model.pretrained import cause_of, load_pretrained
+from trainer.model.pretrained import cause_of, hollow_pretrained, load_pretrained
 from trainer.model.tuning import add_lora, enable_gradient_checkpointing, freeze_body, unwrapped
 
 log = logging.getLogger("shardloop")
@@ -32,27 +34,34 @@ class StartingModel:
     carried: dict[str, torch.Tensor] = field(default_factory=dict)  # unused by the task, but saved with it
 
 
-def load_model(config: Config, tokenizer: Any, hook: Callable[[str, Config], Any]) -> StartingModel:
+def load_model(
+    config: Config, tokenizer: Any, hook: Callable[[str, Config], Any], is_main: bool = True
+) -> StartingModel:
+    """Under ZeRO-3 the other ranks get a hollow model, whose weights take no memory until they are sent."""
+    hollow = config.partitions_weights and not is_main
     torch.manual_seed(seed_for(("weights", config.seed)))  # on the CPU, so that no GPU changes the draw
     source = config.model_name_or_path or config.model_config
     if (own := hook("get_model", config)) is not None:
         start, source = _own_model(own), f"get_model in {config.hooks}"
     elif config.model_name_or_path:
-        start = _pretrained_model(config)
+        start = _pretrained_model(config, hollow)
     elif config.task == "sft" and not config.model_config:
         raise ShardloopError(f"--model_name_or_path is required, as {config.hooks} gives no model")
     else:
-        start = StartingModel(*new_model(config, tokenizer))
+        with no_init_weights() if hollow else nullcontext():
+            start = StartingModel(*new_model(config, tokenizer))
+        start.model.tie_weights()
 
     model = unwrapped(start.model)
     rows, needed = model.get_input_embeddings().weight.shape[0], vocabulary_size(tokenizer)
     if needed > rows:  # for added tokens; it never shrinks
         log.warning("the embedding grows from %d to the tokenizer's %d", rows, needed)
-        model.resize_token_embeddings(needed)
+        model.resize_token_embeddings(needed, mean_resizing=not hollow)
         if config.lora_rank:
             log.warning("LoRA does not train the new rows; if they are used, train them first: --freeze_body")
     _settle_config(model)
-    _check_it_runs(model, source)
+    if not hollow:
+        _check_it_runs(model, source)
 
     if config.gradient_checkpointing:
         enable_gradient_checkpointing(model)
@@ -61,10 +70,9 @@ def load_model(config: Config, tokenizer: Any, hook: Callable[[str, Config], Any
     return replace(start, model=add_lora(start.model, config)) if config.lora_rank else start
 
 
-def _pretrained_model(config: Config) -> StartingModel:
-    start = StartingModel(
-        *load_pretrained(config.model_name_or_path, config.causal, config.trust_remote_code)
-    )
+def _pretrained_model(config: Config, hollow: bool) -> StartingModel:
+    load = hollow_pretrained if hollow else load_pretrained
+    start = StartingModel(*load(config.model_name_or_path, config.causal, config.trust_remote_code))
     positions = getattr(start.model.config, "max_position_embeddings", None)
     if "max_position_embeddings" in config.given and config.max_position_embeddings != positions:
         raise ShardloopError(

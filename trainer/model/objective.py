@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from trainer.data.batch import Batch
 from trainer.model.attention import Boundaries
-from trainer.model.head import cross_entropy_sum, head_logits, head_loss, run_head
+from trainer.model.head import Lockstep, cross_entropy_sum, head_logits, head_loss, run_head
 from trainer.model.loading import first_position
 
 _SEPARATE_EXPERT = re.compile(r"experts?[._]\d+\.")
@@ -23,8 +23,9 @@ class Objective(nn.Module):
         super().__init__()
         self.model: Any = model
         self.has_unused_parameters = False  # set by the probe
+        self.lockstep: Lockstep | None = None  # set by the DeepSpeed engine
         self.balance_weight = _balance_weight(model)
-        self._experts = [
+        self.separate_experts = [
             p for n, p in model.named_parameters() if p.requires_grad and _SEPARATE_EXPERT.search(n)
         ]
         accepted = inspect.signature(model.base_model.forward).parameters
@@ -39,13 +40,14 @@ class Objective(nn.Module):
         torch.default_generator.manual_seed(batch.dropout_seed)
         if batch.input_ids.is_cuda:
             torch.cuda.manual_seed(batch.dropout_seed)
+        # An idle expert gets a gradient of zero, or the other ranks would wait. This term comes first, so
+        # that the backward pass reaches it last, and all ranks finish their experts in one order.
+        nothing = sum(0 * weight.sum() for weight in self.separate_experts)
         loss_sum, balance = self.losses(batch, balanced=self.training and self.balance_weight > 0)
 
         # The balance loss is a mean over the micro-batch. Counted once for each label, it is a mean
         # over the step too, which does not grow with accumulation; and a filler adds nothing.
-        balance_sum = torch.zeros_like(loss_sum) + balance * self.balance_weight * batch.label_count
-        for weight in self._experts:  # an idle one gets a gradient of zero, or the other ranks would wait
-            balance_sum = balance_sum + 0 * weight.sum()
+        balance_sum = torch.zeros_like(loss_sum) + nothing + balance * self.balance_weight * batch.label_count
         return torch.stack([loss_sum, balance_sum])
 
     def losses(self, batch: Batch, balanced: bool) -> tuple[Tensor, Tensor | float]:
@@ -108,7 +110,7 @@ class Packed(Objective):
         if balanced:  # by the model's own formula, which needs its routers' logits and none of its head's
             routed = type(output)(last_hidden_state=hidden[None, :1], router_logits=output.router_logits)
             balance = _balance(run_head(self.model, routed, **_ROUTED))
-        return head_loss(self.model, type(output), hidden, batch.labels[positions]), balance
+        return head_loss(self.model, type(output), hidden, batch.labels[positions], self.lockstep), balance
 
     def logits(self, batch: Batch) -> Tensor:
         output = self._body(batch, balanced=False)

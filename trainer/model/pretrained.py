@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, PretrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, PretrainedConfig
+from transformers.initialization import no_init_weights
 from transformers.utils import cached_file
 
 from data_tools.errors import ShardloopError, first_line
@@ -96,6 +97,23 @@ def load_pretrained(
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # they may be mapped from a file that changes or goes
     return model, _fingerprint(source, stored), carried
+
+
+def hollow_pretrained(
+    source: str, causal: bool, trust_remote_code: bool
+) -> tuple[Any, str, dict[str, torch.Tensor]]:
+    """Like `load_pretrained`, with weights that are allocated and never written."""
+    source = str(expand_home(source)) if source.startswith("~") else source
+    try:
+        settings = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+        with no_init_weights():
+            model = auto_class(causal).from_config(
+                settings, dtype=torch.float32, trust_remote_code=trust_remote_code
+            )
+    except Exception:
+        return load_pretrained(source, causal, trust_remote_code)  # which says what is wrong
+    model.tie_weights()
+    return model, _fingerprint(source, _stored_weights(source)), {}
 
 
 def _stored_weights(source: str) -> dict[str, Callable[[], torch.Tensor]]:

@@ -12,25 +12,58 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from data_tools.errors import ShardloopError, first_line
+from trainer.config import Config
 from trainer.data.batch import Batch, pack
 from trainer.data.randomness import uniform
 from trainer.data.reader import Sequence
+from trainer.distributed import Ranks
 from trainer.model.attention import PACKED, NotPackable, packed_attention
 from trainer.model.loading import longest_sequence, vocab_size
 from trainer.model.objective import Objective, Packed, Padded
 from trainer.model.tuning import unwrapped
+from trainer.run import DTYPES
 
 log = logging.getLogger("shardloop")
 
 _WATCHED = "shardloop_probe"
+_LENGTHS = [5, 12, 12, 23]
 _TOLERANCE = 1e-4  # of the largest logit; rounding in fp32 is around 1e-6
 _HALF_TOLERANCE = 0.25  # wide enough for a deep model in bf16; a broken kernel is off by the whole value
 
 
+def make_objective(model: Any, config: Config, ranks: Ranks) -> Objective:
+    """Moves the model to this rank's device, unless ZeRO-3 is to take it there in slices."""
+    dtype = DTYPES[config.precision]
+    if not config.partitions_weights:
+        return choose_objective(model.to(ranks.device), config.layout, dtype, config.causal)
+
+    def probe() -> tuple[str, str]:  # on the host of rank 0, which alone has the weights
+        layout = _choose_layout(model, config.layout, dtype, config.causal).layout
+        return layout, model.config._attn_implementation
+
+    model = unwrapped(model)
+    if Padded(model).separate_experts:
+        raise ShardloopError(
+            "ZeRO-3 fetches a module's weights from all ranks at once, and this model's ranks would call "
+            "different experts; use --deepspeed zero2-offload"
+        )
+    layout, attention = ranks.from_main(probe)
+    model.set_attn_implementation(attention)
+    return (Packed if layout == "packed" else Padded)(model).train()
+
+
 def choose_objective(model: Any, layout: str, dtype: torch.dtype, causal: bool = False) -> Objective:
     """Returns it in training mode. `layout` "packed" insists; "auto" falls back, and says why."""
+    objective = _choose_layout(model, layout, dtype, causal)
+    objective(_probe_batch(objective.model, _LENGTHS)).sum().backward()
+    objective.has_unused_parameters = any(p.requires_grad and p.grad is None for p in model.parameters())
+    model.zero_grad()
+    return objective.train()
+
+
+def _choose_layout(model: Any, layout: str, dtype: torch.dtype, causal: bool) -> Objective:
     model = unwrapped(model).eval()
-    batch = _probe_batch(model, [5, 12, 12, 23])
+    batch = _probe_batch(model, _LENGTHS)
     if causal:
         _check_causal(model)
     objective: Objective = Padded(model)
@@ -47,11 +80,7 @@ def choose_objective(model: Any, layout: str, dtype: torch.dtype, causal: bool =
                 "using the slower padded layout, as packing would not be exact for this model: %s", reason
             )
             model.set_attn_implementation(own_attention)
-
-    objective(batch).sum().backward()
-    objective.has_unused_parameters = any(p.requires_grad and p.grad is None for p in model.parameters())
-    model.zero_grad()
-    return objective.train()
+    return objective.eval()
 
 
 def _probe_batch(model: Any, lengths: list[int]) -> Batch:

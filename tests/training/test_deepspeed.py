@@ -1,0 +1,203 @@
+"""Real DeepSpeed on CPU ranks, against the DDP engine. It changes torch, so it runs only in subprocesses."""
+
+import json
+import math
+import shutil
+from importlib.util import find_spec
+
+import pytest
+import torch
+from support import ROOT, assert_same_run, column, start_cases, trainer_state, weights, write_json
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
+
+from trainer.config import ZERO_PRESETS
+
+pytestmark = [
+    pytest.mark.skipif(not find_spec("deepspeed"), reason="DeepSpeed is not installed"),
+    pytest.mark.timeout(900),
+]
+TASKS = ("mlm", "clm", "chat")
+# Heads of a few rows a chunk, so that ranks with uneven label counts would run different numbers of them.
+CHUNKED = {"meddle": {"logits_per_chunk": 3000}}
+
+
+def assert_same_curve(run, expected, **tolerance):
+    for key in ("loss", "grad_norm", "eval_loss", "lr", "balance_loss"):
+        ours, theirs = ([math.nan if x is None else x for x in column(at, key)] for at in (run, expected))
+        assert ours == pytest.approx(theirs, nan_ok=True, **tolerance or {"abs": 1e-4}), key
+
+
+def run_all(ranks, root, cases):
+    job = start_cases(
+        ranks, [case | {"output_dir": root / name.split("#")[0]} for name, case in cases.items()]
+    )
+    with job:
+        assert job.wait(800) == 0, job.output
+    return job.output
+
+
+def small_buckets(folder, stage, offload=False):
+    """A toy model fits in one of a preset's buckets, which would hide messages that are out of order."""
+    sharding = {"stage": stage, "reduce_bucket_size": 1500, "cpu_offload": offload}
+    sharding |= {"stage3_param_persistence_threshold": 0, "sub_group_size": 5000} if stage == 3 else {}
+    return write_json(folder / f"small-{stage}-{offload}.json", {"zero_optimization": sharding})
+
+
+@pytest.fixture(scope="module")
+def tasks(base, clm, chat):
+    """5 micro-batches a step, so a rank runs a filler; epochs end in a short step; and all steps clip."""
+    common = {"max_steps": 20, "max_grad_norm": 0.2, "eval_every": 10} | CHUNKED
+    return {"mlm": base | common, "clm": clm | common, "chat": chat | common}
+
+
+@pytest.fixture(scope="module")
+def presets(tasks, tmp_path_factory):
+    root = tmp_path_factory.mktemp("presets")
+    cases = {
+        f"{task}-{preset}": tasks[task] | {"deepspeed": preset}
+        for preset in (None, *ZERO_PRESETS)
+        for task in TASKS
+    }
+    run_all(2, root, cases)
+    return root
+
+
+@pytest.mark.parametrize("preset", ZERO_PRESETS)
+@pytest.mark.parametrize("task", TASKS)
+def test_every_preset_follows_ddp(presets, task, preset):
+    run, expected = presets / f"{task}-{preset}", presets / f"{task}-None"
+    assert len(column(run, "loss")) == 20 and len(column(run, "eval_loss")) == 2
+    assert min(column(expected, "grad_norm")) > 0.2
+    assert_same_curve(run, expected)
+    engines = [json.loads((at / "run.json").read_text())["engine"] for at in (run, expected)]
+    assert engines == ["deepspeed", "ddp"]
+
+
+@pytest.mark.parametrize("preset", ZERO_PRESETS)
+def test_both_engines_write_one_format(presets, preset):
+    state, expected = (trainer_state(presets / f"chat-{name}" / "step-20") for name in (preset, None))
+    assert state.keys() == expected.keys() and state["scheduler"] == expected["scheduler"]
+    torch.testing.assert_close(
+        state["optimizer"]["state"], expected["optimizer"]["state"], rtol=1e-3, atol=1e-7
+    )
+
+
+@pytest.mark.parametrize(("task", "auto"), [("mlm", AutoModelForMaskedLM), ("clm", AutoModelForCausalLM)])
+def test_final_from_zero3_loads_whole(presets, task, auto):
+    model, report = auto.from_pretrained(presets / f"{task}-zero3" / "final", output_loading_info=True)
+    assert not any(report.values())
+    expected = auto.from_pretrained(presets / f"{task}-None" / "final")
+    ids = torch.arange(5, 15)[None]
+    torch.testing.assert_close(model(ids).logits, expected(ids).logits, rtol=0, atol=1e-3)
+
+
+def test_a_run_moves_between_engines_and_rank_counts_on_one_curve(presets, tasks, train, tmp_path):
+    def legs(*stops):
+        return {
+            f"{task}#{stop}": tasks[task] | {"deepspeed": preset, "stop_at_step": stop}
+            for task in ("mlm", "chat")
+            for preset, stop in stops
+        }
+
+    for task in ("mlm", "chat"):
+        train(task, **tasks[task], stop_at_step=3)
+    stops = [("zero3", 7), ("zero2-offload", 10), (small_buckets(tmp_path, 3, True), 13), ("zero1", 16)]
+    run_all(3, tmp_path, legs(*stops))
+    for task in ("mlm", "chat"):
+        assert_same_curve(train(task, **tasks[task]), presets / f"{task}-None")
+
+
+VARIANTS = {
+    "frozen": {"freeze_body": True},
+    "lora": {"lora_rank": 2, "lora_dropout": 0.1},
+    "lora-recomputed": {"lora_rank": 2, "gradient_checkpointing": True},
+    "recomputed": {"gradient_checkpointing": True},
+    "idle-expert": {"model_name_or_path": "mixtral"},
+    "padded": {"model_name_or_path": "bloom"},
+    "tied": {"model_name_or_path": "qwen2"},
+    "hooked": {"hooks": ROOT / "launch/recipes/hooks.py", "lora_rank": 2},
+    "bf16": {"precision": "bf16"},
+    "fp16": {"precision": "fp16", "meddle": {"overflow": 3}, "save_every": 1},
+}
+
+SEPARATE_EXPERTS = """
+import torch, transformers
+
+class Routed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = torch.nn.ModuleList(torch.nn.Linear(32, 32) for _ in range(24))
+
+    def forward(self, hidden):
+        output, chosen = torch.zeros_like(hidden), hidden[..., :24].argmax(-1)
+        for number in chosen.unique().tolist():
+            output[chosen == number] = self.experts[number](hidden[chosen == number])
+        return output
+
+def get_model(config):
+    model = transformers.AutoModelForCausalLM.from_pretrained(config.model_name_or_path)
+    model.model.layers[0].mlp = Routed()
+    return model
+"""
+
+
+@pytest.fixture(scope="module")
+def variants(chat, causal_toy, tmp_path_factory):
+    root = tmp_path_factory.mktemp("variants")
+    # Two experts of the 64 take each token, so a filler's 8 tokens leave most of them idle.
+    many = AutoModelForCausalLM.from_pretrained(causal_toy / "mixtral").config
+    many.num_local_experts = 64
+    for kind in ("mixtral", "bloom", "qwen2", "llama"):
+        shutil.copytree(causal_toy / kind, root / kind)
+    AutoModelForCausalLM.from_config(many).save_pretrained(root / "mixtral")
+
+    engines = {"ddp": None, "2": small_buckets(root, 2, offload=True), "3": small_buckets(root, 3)}
+    cases = {}
+    (root / "experts.py").write_text(SEPARATE_EXPERTS)
+    for engine, file in engines.items():
+        for name, change in VARIANTS.items():
+            model = {"model_name_or_path": root / change.get("model_name_or_path", "llama")}
+            cases[f"{name}-{engine}"] = chat | CHUNKED | change | model | {"max_steps": 5, "deepspeed": file}
+        if engine != "3":
+            cases[f"separate-{engine}"] = cases[f"tied-{engine}"] | {"hooks": root / "experts.py"}
+        for name in ("lora", "fp16"):
+            cases[f"resumed-{name}-{engine}#"] = cases[f"{name}-{engine}"] | {"stop_at_step": 3}
+            cases[f"resumed-{name}-{engine}"] = cases[f"{name}-{engine}"]
+    run_all(2, root, cases)
+    return root
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_way_of_tuning_follows_ddp(variants, name, stage):
+    run, expected = variants / f"{name}-{stage}", variants / f"{name}-ddp"
+    assert_same_curve(run, expected, **{"bf16": {"rel": 2e-2}, "fp16": {"rel": 3e-3}}.get(name, {}))
+    if "16" not in name:
+        torch.testing.assert_close(weights(run / "final"), weights(expected / "final"), rtol=0, atol=1e-4)
+
+
+def test_idle_experts_that_are_modules_follow_ddp_under_zero2_and_are_refused_under_zero3(
+    variants, refused, chat
+):
+    assert_same_curve(variants / "separate-2", variants / "separate-ddp")
+    assert "different experts" in refused(**chat, hooks=variants / "experts.py", deepspeed="zero3")
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_frozen_weights_are_unchanged_to_the_bit(variants, stage):
+    before, after = weights(variants / "llama"), weights(variants / f"frozen-{stage}" / "final")
+    assert [name for name in before if not torch.equal(before[name], after[name])] == ["lm_head.weight"]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_an_overflow_on_one_rank_skips_the_update_and_halves_the_scale(variants, stage):
+    run = variants / f"fp16-{stage}"
+    assert column(run, "loss_scale") == [65536] * 2 + [32768] * 3
+    torch.testing.assert_close(weights(run / "step-3"), weights(run / "step-2"), rtol=0, atol=0)
+    assert trainer_state(run / "step-5")["scaler"] == trainer_state(variants / "fp16-ddp/step-5")["scaler"]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("name", ["lora", "fp16"])
+def test_a_resume_is_exact(variants, name, stage):
+    assert_same_run(variants / f"resumed-{name}-{stage}", variants / f"{name}-{stage}")

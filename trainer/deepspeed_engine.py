@@ -1,0 +1,122 @@
+"""The update of ddp.py under DeepSpeed's ZeRO, which gives each rank a slice of what DDP would copy.
+
+Stage 1 slices the optimiser's state, stage 2 the gradients too, and stage 3 the weights as well; offload
+moves the slices to the host. DeepSpeed does that and no more: the weights stay in fp32, and the loss,
+autocast, the loss scale and the schedule are ours, so both engines make the same update.
+"""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.config import Config
+from trainer.data.batch import Batch
+from trainer.distributed import Ranks
+from trainer.engine import add_up
+from trainer.model.head import Lockstep
+from trainer.model.objective import Objective
+from trainer.optim import make_optimizer
+from trainer.run import DTYPES, StepResult
+from trainer.zero.library import cpu_adam, import_deepspeed, initialize
+from trainer.zero.state import ShardedState
+
+
+class DeepSpeedEngine:
+    def __init__(self, objective: Objective, config: Config, ranks: Ranks, filler: Batch, own: Any) -> None:
+        assert config.zero
+        self.ranks, self.objective, self.partitions_weights = ranks, objective, config.partitions_weights
+        own = cpu_adam(objective, config, ranks) if own is None else own
+        self.optimizer, self.scheduler = make_optimizer(objective.model, config, own)
+        self.scheduled_groups = self.optimizer.param_groups  # DeepSpeed gets those that are not empty
+
+        # DeepSpeed's forward turns autocast off, so the objective turns it on again inside. ZeRO-3
+        # frees a weight after its layer, which a cache of cast weights would undo.
+        dtype = DTYPES[config.precision]
+        autocast = torch.autocast(ranks.device.type, dtype, dtype != torch.float32, cache_enabled=False)
+        objective.forward = autocast(objective.forward)  # type: ignore[method-assign]
+        self.scaler = None
+        if dtype == torch.float16:
+            self.scaler = LossScale(config.zero.loss_scale, config.zero.scale_window)
+
+        self.model = initialize(objective, self.optimizer, config, ranks)
+        self.zero = self.model.optimizer
+        self.state = ShardedState(import_deepspeed(ranks.device.type), self.zero, objective.model, ranks)
+
+    def step(self, micro_batches: list[Batch]) -> StepResult:
+        counts = self.ranks.gather([batch.label_count for batch in micro_batches])  # (ranks, micro-batches)
+        labels = sum(map(sum, counts))
+        weight = self.ranks.count / max(labels, 1)
+        if self.scaler:
+            self.zero.override_loss_scale(self.scaler.scale)
+
+        losses = []
+        for batch, beside in zip(micro_batches, zip(*counts, strict=True), strict=True):
+            self.model.set_gradient_accumulation_boundary(batch is micro_batches[-1])
+            loss_sums = self._forward(batch, max(beside))
+            self.model.backward(loss_sums.sum() * weight, scale_wrt_gas=False)
+            losses.append(loss_sums.detach())
+
+        lr = float(self.scheduler.get_last_lr()[0])
+        self.model.step()  # unscales, clips and updates; or, if a gradient is not finite, only clears them
+        grad_norm = math.inf if self.zero.overflow else float(self.zero._global_grad_norm)
+        if self.zero.overflow and not (self.scaler and self.scaler.scale > 1):
+            raise FloatingPointError
+        if self.scaler:
+            self.scaler.update(self.zero.overflow)
+        self._step_schedule()
+
+        loss_sum, balance_sum, tokens = add_up(self.ranks, micro_batches, losses)
+        scale = self.scaler.scale if self.scaler else None
+        return StepResult(loss_sum, balance_sum, tokens, labels, lr, grad_norm, scale)
+
+    def _forward(self, batch: Batch, most_labels: int) -> Tensor:
+        # ZeRO pairs the ranks' messages by their order, so every rank's head runs in as many chunks.
+        self.objective.lockstep = Lockstep(most_labels, recompute=self.partitions_weights)
+        return self.model(batch)
+
+    def _step_schedule(self) -> None:
+        held, self.optimizer.param_groups = self.optimizer.param_groups, self.scheduled_groups
+        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # or a skipped first step is warned of
+        self.scheduler.step()
+        self.optimizer.param_groups = held
+
+    @torch.no_grad()
+    def loss_sum(self, batch: Batch) -> Tensor:
+        return self._forward(batch, max(self.ranks.gather(batch.label_count)))[0]
+
+    def whole(self, model: Any) -> Any:
+        return self.state.whole_model(model)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimizer": self.state.gather(),
+            "scheduler": self.scheduler.state_dict(),
+            "scaler": asdict(self.scaler) if self.scaler else {},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.state.scatter(state["optimizer"])
+        self.scheduler.load_state_dict(state["scheduler"])
+        if self.scaler and state["scaler"]:
+            self.scaler = LossScale(**state["scaler"])
+
+
+@dataclass
+class LossScale:
+    """The rule and the state of torch's GradScaler, which cannot see gradients that are sliced."""
+
+    scale: float
+    growth_interval: int
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    _growth_tracker: int = 0  # good steps in a row
+
+    def update(self, overflowed: bool) -> None:
+        self._growth_tracker = 0 if overflowed else self._growth_tracker + 1
+        if overflowed:
+            self.scale *= self.backoff_factor
+        elif self._growth_tracker >= self.growth_interval:
+            self.scale, self._growth_tracker = self.scale * self.growth_factor, 0

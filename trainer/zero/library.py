@@ -1,0 +1,154 @@
+"""Starts DeepSpeed around a model and an optimiser. Nothing imports the library until a run asks for it."""
+
+import io
+import logging
+import os
+import sys
+import warnings
+from contextlib import redirect_stderr, redirect_stdout
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim import Optimizer
+
+from data_tools.errors import ShardloopError, first_line
+from data_tools.storage import locked
+from trainer.config import Config, Zero
+from trainer.distributed import Ranks
+from trainer.model.objective import Objective
+from trainer.model.pretrained import cause_of
+from trainer.optim import decay_groups
+
+log = logging.getLogger("shardloop")
+
+_SMALLEST_BUCKET = 2**22  # weights; 16 MB, near DDP's 25 MB
+_NEED_WHOLE_TENSORS = (torch.optim.Muon, torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.SparseAdam)
+
+
+@cache
+def import_deepspeed(device_type: str) -> Any:
+    os.environ["DS_ACCELERATOR"] = device_type
+    os.environ.setdefault("LOCAL_RANK", "0")
+    os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # where pip puts ninja
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
+            import deepspeed
+    except Exception as error:
+        raise ShardloopError(
+            f"DeepSpeed is installed, and does not load ({cause_of(error)}); see what `ds_report` says"
+        ) from error
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # at every call
+    # On a CPU it would first spend a minute compiling a faster all-reduce; gloo's will do.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+def cpu_adam(objective: Objective, config: Config, ranks: Ranks) -> Optimizer | None:
+    """DeepSpeed's AdamW for offloaded state, if that is wanted and every rank can compile it."""
+    if not (config.zero and config.zero.offloads) or config.zero.torch_adam:
+        return None
+    deepspeed, failure = import_deepspeed(ranks.device.type), None
+    try:
+        _compile_cpu_adam(deepspeed)
+    except Exception as error:
+        failure = first_line(error)[:120]
+    if failure := next(filter(None, ranks.gather(failure)), None):
+        log.warning(
+            "DeepSpeedCPUAdam cannot be compiled (%s), so torch's AdamW makes the same update; "
+            "it needs ninja and a C++ compiler",
+            failure,
+        )
+        return None
+    groups = decay_groups(objective.model, config.weight_decay)
+    return deepspeed.ops.adam.DeepSpeedCPUAdam(groups, config.lr, betas=config.betas, eps=config.adam_epsilon)
+
+
+def _compile_cpu_adam(deepspeed: Any) -> None:
+    from torch.utils.cpp_extension import _get_build_directory
+
+    folder = Path(_get_build_directory("cpu_adam", verbose=False))
+    if not any(folder.glob("*.so")):
+        log.info("compiling DeepSpeedCPUAdam, which takes a minute the first time")
+    with locked(folder.with_suffix(".lock")), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        (folder / "lock").unlink(missing_ok=True)  # torch's own outlives a kill, and is waited on for ever
+        deepspeed.ops.op_builder.CPUAdamBuilder().load(verbose=False)
+
+
+def initialize(objective: Objective, optimizer: Optimizer, config: Config, ranks: Ranks) -> Any:
+    """Returns DeepSpeed's engine. Every rank's weights become rank 0's."""
+    assert config.zero
+    if isinstance(optimizer, (*_NEED_WHOLE_TENSORS, torch.optim.Adagrad)):
+        raise ShardloopError(
+            f"ZeRO hands the optimiser flat slices of many weights, which {type(optimizer).__name__} cannot "
+            "work on; use an optimiser such as AdamW, or leave --deepspeed out"
+        )
+    for group in optimizer.param_groups:
+        kept = [
+            pair for pair in zip(group["param_names"], group["params"], strict=True) if pair[1].requires_grad
+        ]
+        group["param_names"], group["params"] = [name for name, _ in kept], [weight for _, weight in kept]
+    optimizer.param_groups = [group for group in optimizer.param_groups if group["params"]]
+
+    deepspeed = import_deepspeed(ranks.device.type)
+    settings = {
+        "zero_optimization": _filled_in(config.zero, objective.model),
+        "gradient_clipping": config.max_grad_norm,
+        "train_micro_batch_size_per_gpu": config.batch_size,
+        "gradient_accumulation_steps": 1,  # the engine says itself where a step ends
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+    }
+    _check_settings(deepspeed, settings["zero_optimization"], config.zero.source)
+    with redirect_stdout(io.StringIO()):
+        deepspeed.init_distributed(dist.get_backend(), dist_init_required=False, verbose=False)
+        for buffer in objective.buffers():
+            buffer.data = buffer.data.to(ranks.device).contiguous()
+            dist.broadcast(buffer.data, src=0)
+        if config.partitions_weights:
+            _check_same_shapes(objective, ranks)
+            # One weight at a time goes to the device, is sent from rank 0, and is cut. Entering also
+            # replaces F.linear with one that does not keep its whole weight for the backward pass.
+            with deepspeed.zero.Init(module=objective, config_dict_or_path=settings, dtype=torch.float32):
+                pass
+        engine, *_ = deepspeed.initialize(
+            model=objective, optimizer=optimizer, config=settings, dist_init_required=False
+        )
+    return engine
+
+
+def _filled_in(zero: Zero, model: Any) -> dict[str, Any]:
+    """ "auto" sizes follow the model's width, as under Trainer; any other gets DeepSpeed's default."""
+    width = getattr(model.config.get_text_config(), "hidden_size", 1024)
+    bucket = max(width**2, _SMALLEST_BUCKET)
+    auto = {
+        "reduce_bucket_size": bucket,
+        "stage3_prefetch_bucket_size": int(0.9 * width**2),
+        "stage3_param_persistence_threshold": 10 * width,
+    }
+    filled = {key: auto.get(key) if value == "auto" else value for key, value in zero.sharding.items()}
+    filled = {key: value for key, value in filled.items() if value is not None}
+    if isinstance(asked := filled.get("reduce_bucket_size", 5e8), int | float):  # it is allocated whole
+        filled["reduce_bucket_size"] = int(min(asked, model.num_parameters(only_trainable=True)))
+    return filled
+
+
+def _check_settings(deepspeed: Any, sharding: Any, source: str) -> None:
+    try:
+        deepspeed.runtime.zero.config.DeepSpeedZeroConfig(**sharding)
+    except (ValueError, AssertionError, TypeError) as error:
+        faults = error.errors() if hasattr(error, "errors") else [{"loc": (), "msg": cause_of(error)}]
+        place = ".".join(map(str, ("zero_optimization", *faults[0]["loc"])))
+        raise ShardloopError(f"{source}: DeepSpeed refuses {place} ({faults[0]['msg']}); mend it") from error
+
+
+def _check_same_shapes(objective: Objective, ranks: Ranks) -> None:
+    first, *others = ranks.gather({(name, *p.shape) for name, p in objective.model.named_parameters()})
+    if differing := [shape for other in others for shape in first ^ other]:
+        raise ShardloopError(
+            f"ZeRO-3: the stored model differs from what its config describes, in {min(differing)[0]}; "
+            'check "tie_word_embeddings" in its config.json'
+        )

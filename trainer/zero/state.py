@@ -1,0 +1,108 @@
+"""Moves weights and optimiser state between ZeRO's slices and the whole tensors of a checkpoint.
+
+DeepSpeed's own checkpoints refuse another rank count, so we write the DDP engine's format. Every
+function here is a collective, and takes one tensor at a time through the device. Whole tensors end up
+in the host memory of rank 0 alone.
+"""
+
+import copy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainer.distributed import Ranks
+from trainer.optim import check_all_trained, stored_options
+
+
+class ShardedState:
+    def __init__(self, deepspeed: Any, zero_optimizer: Any, model: nn.Module, ranks: Ranks) -> None:
+        self.deepspeed, self.zero, self.ranks = deepspeed, zero_optimizer, ranks
+        self.optimizer = zero_optimizer.optimizer  # torch's, whose parameters are now this rank's slices
+        self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.stage_3 = hasattr(zero_optimizer, "fp32_partitioned_groups_flat")
+        self.slices: list[Tensor] = getattr(
+            zero_optimizer,
+            "fp32_partitioned_groups_flat" if self.stage_3 else "single_partition_of_fp32_groups",
+        )
+
+    def gather(self) -> dict[str, Any]:
+        """What `optim.state_by_name` gives under DDP."""
+        self._link()
+        state: dict[str, dict[str, Any]] = {}
+        for key, value in self.optimizer.state.get(self.slices[0], {}).items():  # none before an update
+            for name, parameter in self.trained.items():
+                if _is_per_weight(value):
+                    whole = self._kept(self.deepspeed.utils.safe_get_full_optimizer_state(parameter, key))
+                else:
+                    whole = torch.tensor(float(value)) if key == "step" else copy.deepcopy(value)
+                state.setdefault(name, {})[key] = whole
+        groups = [group | {"params": group["param_names"]} for group in self.optimizer.param_groups]
+        return {"state": state, "param_groups": groups}
+
+    def scatter(self, saved: dict[str, Any]) -> None:
+        """Each rank reads only its slices, if `saved` is mapped from its file."""
+        check_all_trained(saved, self.trained)
+        for group in self.optimizer.param_groups:
+            group.update(stored_options(saved, group))
+        example: dict[str, Any] = max(
+            saved["state"].values(), key=lambda state: sum(map(_is_per_weight, state.values())), default={}
+        )
+        for piece in self.slices if example else ():
+            self.optimizer.state[piece] = {key: self._blank(value, piece) for key, value in example.items()}
+        self._link()
+
+        utils = self.deepspeed.utils
+        for name, state in saved["state"].items():
+            parameter: Any = self.trained[name]
+            for key in (key for key in state if _is_per_weight(example[key])):
+                if self.stage_3:  # DeepSpeed's function for a whole tensor fails unless the ranks divide it
+                    size = parameter.ds_tensor.numel()
+                    own = state[key].flatten()[self.ranks.rank * size : (self.ranks.rank + 1) * size]
+                    utils.safe_set_local_optimizer_state(parameter, F.pad(own, (0, size - len(own))), key)
+                else:
+                    utils.safe_set_full_optimizer_state(parameter, state[key], key)
+
+    def whole_model(self, model: nn.Module) -> Any:
+        """A copy to save or to merge. Only on rank 0 does it have weights."""
+        weights = {}
+        for parameter in model.parameters():
+            with self.deepspeed.zero.GatheredParameters([parameter], enabled=self.stage_3):
+                weights[parameter] = nn.Parameter(self._kept(parameter), parameter.requires_grad)
+        return _copy_with(model, weights)
+
+    def _kept(self, whole: Tensor) -> Tensor:
+        return whole.detach().to("cpu", copy=True) if self.ranks.is_main else torch.empty(0)
+
+    def _blank(self, example: Any, piece: Tensor) -> Any:
+        if _is_per_weight(example):
+            return torch.zeros_like(piece)
+        if isinstance(self.optimizer, self.deepspeed.ops.adam.DeepSpeedCPUAdam):
+            return int(example)  # its step count
+        on = piece.device if self.optimizer.defaults.get("fused") else "cpu"
+        return example.to(on, copy=True) if isinstance(example, Tensor) else example
+
+    def _link(self) -> None:
+        if not self.stage_3:  # by itself it links only the first parameter group to its state
+            self.zero._relink_hp_params_optimizer_state()
+
+
+def _is_per_weight(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0
+
+
+def _copy_with(module: nn.Module, weights: dict[nn.Parameter, nn.Parameter]) -> nn.Module:
+    """deepcopy would follow the weights' references into the whole of DeepSpeed."""
+    twin = object.__new__(type(module))
+    vars(twin).update(
+        {k: copy.copy(v) if type(v) in (list, dict, set) else v for k, v in vars(module).items()}
+    )
+    vars(twin)["_parameters"] = {
+        name: p if p is None else weights[p] for name, p in module._parameters.items()
+    }
+    vars(twin)["_modules"] = {
+        name: child if child is None else _copy_with(child, weights)
+        for name, child in module._modules.items()
+    }
+    return twin
