@@ -23,6 +23,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from data_tools import json_rows, report
+from data_tools.bare_ids import bare_ids, decode_spans
 from data_tools.cache import open_index
 from data_tools.errors import ShardloopError
 from data_tools.forms import read_rows
@@ -132,6 +133,9 @@ def check(path: Path, draw: random.Random) -> None:
             mask = fields.get("attention_mask") or [1] * len(fields["input_ids"])
             expected = [id_ for id_, real in zip(fields["input_ids"], mask, strict=True) if real]
             assert shard.record(number)["input_ids"].tolist() == expected
+            [(line, count)] = shard.lines([number])
+            if (ids := bare_ids(line)) and (quick := decode_spans([(ids, count, slice(0, count))])):
+                assert quick[0].tolist() == expected
     else:
         if path.suffix == ".json":
             with patch.object(json_rows, "_CHUNK", draw.randint(1, 40)):

@@ -26,6 +26,18 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
+def json_slip(text: str, position: int) -> str | None:
+    """Names what people put into JSON by hand, where the parser only says what it expected."""
+    found = text[position : position + 3]
+    if found == "```":
+        return "a Markdown fence"
+    if found.startswith(("#", "//", "/*")):
+        return "a comment"
+    if re.search(r",\s*[]}]\Z", text[max(position - 200, 0) : position + 1]):
+        return "a comma before the closing bracket"
+    return None
+
+
 def printable(text: str) -> str:
     """With control characters spelt out: in a sample or a file's name they could rewrite the terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

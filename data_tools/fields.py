@@ -54,6 +54,8 @@ def text_of(fields: dict[str, Any], wanted: str) -> str | Bad:
 def no_known_field(fields: dict[str, Any], wanted: str) -> str:
     """What to say of a file's first record when `kind_of` cannot place it."""
     found = field_names(fields)
+    if not wanted and "text" in map(fold, fields):
+        return f"text, and not a chat (found: {found}); train on it with `-m trainer.pretrain --task clm`"
     if not wanted:
         return f'not a chat (found: {found}); give each record "messages", or "prompt" and "completion"'
     texts = {name: len(value) for name, value in fields.items() if isinstance(value, str)}

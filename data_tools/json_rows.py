@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from data_tools import limits
-from data_tools.errors import ShardloopError
+from data_tools.errors import ShardloopError, json_slip
 from data_tools.lines import TextFile
 from data_tools.records import brief, json_error, parse_object
 from data_tools.rows import Bad, Rows, Value
@@ -123,6 +123,8 @@ class _Stream:
         self._move_to(position)
         if "Unterminated" in cause or position >= len(self.text):
             advice = "the file seems cut short, so fetch or copy it again"
+        elif slip := json_slip(self.text, position):
+            cause, advice = slip, "remove it"
         else:
             advice = f"mend it at {self.text[position : position + 20]!r}"
         place = f"{self.file.path}:{self.line}"

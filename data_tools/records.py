@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from data_tools import limits
+from data_tools.errors import json_slip
 
 IGNORE = -100  # the label of a position that adds nothing to the loss
 LABEL_FIELDS = ("mlm_labels", "labels")
@@ -134,6 +135,8 @@ def parse_object(line: str | bytes) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         if error.doc[error.pos - 1 : error.pos] == "\r" and error.msg == "Extra data":
             raise ValueError("its lines end in a bare CR; save the file with LF or CRLF line ends") from error
+        if slip := json_slip(error.doc, error.pos):
+            raise ValueError(f"not valid JSON ({slip} at character {error.pos + 1}); remove it") from error
         cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
         advice = _ARRAY_ADVICE if error.doc.lstrip().startswith("[") else "mend or remove the line"
         raise ValueError(f"not valid JSON ({cause}); a line must be one whole object, so {advice}") from error

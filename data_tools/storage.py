@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from data_tools.errors import ShardloopError
+from data_tools.errors import ShardloopError, json_slip
 
 log = logging.getLogger("shardloop")
 
@@ -52,7 +52,8 @@ def read_json(path: Path) -> Any:
     except OSError as error:
         raise ShardloopError(f"{path}: {error.strerror}; check the path") from error
     except json.JSONDecodeError as error:
-        raise ShardloopError(f"{path}:{error.lineno}: not valid JSON ({error.msg}); mend it") from error
+        cause = json_slip(error.doc, error.pos) or error.msg
+        raise ShardloopError(f"{path}:{error.lineno}: not valid JSON ({cause}); mend it") from error
     except (ValueError, RecursionError) as error:
         raise ShardloopError(f"{path}: not a JSON file in UTF-8") from error
 

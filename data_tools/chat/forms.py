@@ -119,8 +119,8 @@ def _read_item(value: Any, where: str, from_table: bool) -> list[Message]:
         return _with_system(item, turn)
     role_key, text_key = ("from", "value") if "from" in item else ("role", "content")
     speaker, text, text_at = item.get(role_key), item.get(text_key), f"{where}.{text_key}"
-    if not isinstance(speaker, str) or speaker not in _ROLES:
-        raise wrong(speaker, f"{where}.{role_key}", f"one of {', '.join(_ROLES)}")
+    if not isinstance(speaker, str) or (speaker := speaker.strip().lower()) not in _ROLES:
+        raise wrong(item.get(role_key), f"{where}.{role_key}", f"one of {', '.join(_ROLES)}")
     role = _ROLES[speaker]
 
     if speaker == "function_call":

@@ -1,6 +1,7 @@
 """`build` on chats: labelled shards, an index that remembers the layout, and the counts."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -93,3 +94,9 @@ def test_a_record_that_could_be_either_is_text_unless_a_flag_says_chat(chats, cl
     assert load_index(Path("out")).kind == TEXT
     cli("build", "both.jsonl", *as_chat)
     assert load_index(Path("out")).kind == CHAT
+
+
+def test_the_format_is_never_guessed_from_the_tokenizers_path(refusal, trained):
+    folder = shutil.copytree(trained["bpe"], "models/Qwen-chatglm3-llama-chat")
+    Path("a.jsonl").write_text('{"prompt": "Marta", "completion": "nets"}')
+    assert "pass --chat_format" in refusal("build", "a.jsonl", "--tokenizer_dir", folder, "--output_dir", "o")

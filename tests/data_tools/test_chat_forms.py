@@ -39,6 +39,7 @@ SAME_CHAT = {
     "system twice": {"messages": TWO_TURNS, "system": "S"},
     "sharegpt": sharegpt(("system", "S"), *SPOKEN),
     "sharegpt, system apart": sharegpt(*SPOKEN, system="S", tools="[]"),
+    "roles as typed": sharegpt(("SYSTEM", "S"), *((f" {who.title()} ", text) for who, text in SPOKEN)),
     "firefly": {"system": "S", "conversation": FIREFLY_TURNS},
     "firefly, system in a turn": {"conversation": [FIREFLY_TURNS[0] | {"system": "S"}, FIREFLY_TURNS[1]]},
     "chatglm3": {"conversations": TWO_TURNS},

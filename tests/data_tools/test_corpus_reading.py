@@ -101,6 +101,8 @@ def test_spaces_in_text_are_left_to_the_tokenizer(encode, read):
         ('{"text": 7}', '"text" is 7, not a string'),
         ('{"text": "cut sho', "not valid JSON (Unterminated string starting at character 10)"),
         ('{"text": "a",}', "not valid JSON"),
+        ("```json", "not valid JSON (a Markdown fence at character 1); remove it"),
+        ('{"text": "a"} // mine', "not valid JSON (a comment at character 15); remove it"),
         ('{"url": "a"}', 'no "text" field (found: "url"); earlier records have it'),
         ('{"text": "\\ud83d"}', '"text" holds half of a surrogate pair'),
     ],
@@ -108,6 +110,11 @@ def test_spaces_in_text_are_left_to_the_tokenizer(encode, read):
 def test_a_bad_row_gives_file_line_and_cause(row, cause, refusal, to_out):
     Path("a.jsonl").write_text(f'{{"text": "fine"}}\n\n{row}\n{{"text": "fine"}}\n')
     assert refusal("build", "a.jsonl", *to_out).startswith(f"a.jsonl:3: {cause}")
+
+
+def test_text_records_where_chats_are_wanted_get_the_command_that_takes_them(read):
+    with pytest.raises(ShardloopError, match=r"a\.jsonl:1: text, and not a chat .*-m trainer\.pretrain"):
+        read("a.jsonl", '{"text": "a"}', text_field="")
 
 
 def test_a_missing_field_suggests_the_flag_that_works(refusal, cli, to_out, ids_in, encode):

@@ -120,6 +120,7 @@ def test_pretty_printed_records_and_joined_arrays_are_read(read):
         ('[\n{"text": "a"},\n{"text": "cu', "a.json:3: .*cut short"),
         ('[\n{"text": "a"}', "a.json:2: .*cut short"),
         ('[\n{"text": "a"}\n{"text": "b"}]', "a.json:3: not valid JSON"),
+        ('[\n{"text": "a"},\n]', "a.json:3: .*a comma before the closing bracket"),
         ('["a", null]', "a.json:1: record 2: null is not a JSON object or string"),
         ('{"data": [{"text": "a"}]}', 'records are under "data"'),
         ("{'text': 'a'}\n{'text': 'b'}\n", "a.json:1: not valid JSON"),

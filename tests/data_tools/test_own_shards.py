@@ -213,6 +213,7 @@ def test_a_list_finds_accented_names_in_a_folder_with_brackets(entry, write_shar
         ("list.txt", "# none\n", "lists no shards"),
         ("list.json", "", "lists no shards"),
         ("list.json", '["data/a.jsonl",\n}', "list.json:2: not valid JSON"),
+        ("list.json", '// mine\n["data/a.jsonl"]', r"list.json:1: not valid JSON \(a comment"),
         ("list.json", '{"train": 1}', "neither an index nor a list"),
         ("list.json", '[{"file": "a"}]', 'the shard {"file": "a"} is missing'),
         ("book.txt", "~Chapter one~ " + "word " * 100, "data_tools build"),
