@@ -1,10 +1,12 @@
 """The packed layout beside the padded one, where there is no padding to save: full sequences of a causal LM.
 
-What differs then is the output head, which the packed layout runs in chunks.
+What differs then is the output head, which the packed layout runs in chunks. The exit status is 1
+unless it takes at most 60% of the padded layout's memory, at 95% or more of its speed.
 """
 
 import argparse
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -14,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.harness import describe_machine, flags, python, read_metrics, run, tokens_per_second
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text")
     parser.add_argument("--steps", type=int, default=2, help="that are timed, after one that is not")
@@ -46,7 +48,8 @@ def main() -> None:
     for what, ratios in (("speed", speeds), ("peak memory", memories)):
         print(f"{what}: {median(ratios):.2f} of the padded layout's ({min(ratios):.2f} to {max(ratios):.2f})")
     print(f"on {describe_machine()}")
+    return 0 if median(memories) <= 0.6 and median(speeds) >= 0.95 else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
