@@ -1,61 +1,138 @@
-"""The trainer beside a plain padded loop: the default model and batch, on the same sequences.
+"""The trainer beside its peers, on the same data, model and precision. contests.py lists the contests.
 
-Each runs in a process of its own, turn about, so that a noisy machine treats both alike.
+Each contender runs in a process of its own, turn about, so that a noisy machine treats all alike.
 """
 
 import argparse
-import json
+import os
 import shutil
 import tempfile
+import time
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-from benchmarks.harness import describe_machine, flags, python, read_metrics, run, tokens_per_second
+import torch
+
+from benchmarks.contests import Contender, Contest, on_a_cpu, on_a_gpu
+from benchmarks.harness import describe_machine, flags, python, read_metrics, run
+
+
+@dataclass(frozen=True)
+class Result:
+    speed: float  # real tokens a second; or, for a whole recipe, runs a second
+    memory: float
+    tflops: float
+    waiting: float
+    eval_loss: float | None
+
+
+def measure(contest: Contest, contender: Contender, device: str, folder: Path) -> Result:
+    shutil.rmtree(out := folder / "run", ignore_errors=True)
+    settings = (
+        contest.flags + contender.flags + flags(output_dir=out, cache_dir=folder / "cache", device=device)
+    )
+    warmup = contest.warmup if contest.steps else 0
+    if contest.steps:
+        settings += flags(max_steps=warmup + (contender.steps or contest.steps), log_every=warmup)
+    if contender.peer:
+        precision = flags(precision="fp32") if device == "cpu" else []
+        run(python("-m", "benchmarks.peer", contender.peer, contest.module, *settings, *precision))
+    else:
+        launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node", contender.ranks]
+        command = python(*(launcher if contender.ranks else ()), "-m", f"trainer.{contest.module}", *settings)
+        run(["env", "OMP_NUM_THREADS=1", *command] if contender.ranks else command)
+
+    lines = read_metrics(out)
+    steps = [line for line in lines if "tokens" in line]
+    steps = steps[warmup - 1 if contender.peer else 0 :] if warmup else [{"tokens": 0, "elapsed": 0}, *steps]
+    seconds = steps[-1]["elapsed"] - steps[0]["elapsed"]
+
+    def mean(key: str) -> float:
+        return sum(b.get(key, 0) * (b["elapsed"] - a["elapsed"]) for a, b in pairwise(steps)) / seconds
+
+    work = steps[-1]["tokens"] - steps[0]["tokens"] if warmup else 1
+    memory, loss = steps[-1]["peak_memory_mb"], lines[-1].get("eval_loss")
+    return Result(work / seconds, memory, mean("tflops") * max(contender.ranks, 1), mean("data_wait"), loss)
+
+
+def matmul_rates(count: int = 10) -> list[float]:
+    """In TFLOP/s, in fp32 on all cores."""
+    left, right, rates = torch.randn(4096, 2048), torch.randn(2048, 2048), []
+    out = torch.zeros_like(left)
+    for _ in range(count):
+        began = time.perf_counter()
+        torch.mm(left, right, out=out)
+        rates.append(2 * left.numel() * 2048 / (time.perf_counter() - began) / 1e12)
+    return rates
+
+
+def spread(values: list[float], form: str) -> str:
+    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def report(contest: Contest, rounds: list[list[Result]], rates: list[float]) -> None:
+    for number, contender in enumerate(contest.contenders):
+        results = [each[number] for each in rounds]
+        if contest.steps:
+            parts = [f"{spread([r.speed for r in results], ',.0f')} tokens/s"]
+        else:
+            parts = [
+                f"{spread([1 / r.speed for r in results], '.1f')} s to a loss of {results[0].eval_loss:.3f}"
+            ]
+        parts.append(f"{median(r.memory for r in results):,.0f} MB")
+        if number:
+            lead = spread([each[0].speed / each[number].speed for each in rounds], ".2f")
+            parts.append(f"{contest.contenders[0].name}: {lead} times as fast")
+        if not contender.peer:
+            parts.append(f"{spread([r.tflops for r in results], '.3g')} needed TFLOP/s")
+            if rates:
+                share = spread([r.tflops / max(rates) for r in results], ".0%")
+                parts.append(f"{share} of the matmul rate ({max(rates):.3g}, the best of {len(rates)})")
+            parts.append(f"{median(r.waiting for r in results):.1%} waiting for data")
+        print(f"  {contender.name}: {'; '.join(parts)}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", help="a file with a record a line")
-    parser.add_argument("--tokenizer", default="google-bert/bert-base-uncased")
-    parser.add_argument("--steps", type=int, default=3, help="that are timed, after --warmup (default: 3)")
-    parser.add_argument("--warmup", type=int, default=1)
+    parser.add_argument("text", help="a file with a record a line, such as WikiText-2's validation text")
+    parser.add_argument("--chats", help="for the contest `chat`, such as Dolly")
+    parser.add_argument("--characters", help="for the contests `step` and `loss`: tiny Shakespeare")
+    parser.add_argument("--only", nargs="+", metavar="CONTEST")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    parser.add_argument("--bert_tokenizer", default="google-bert/bert-base-uncased")
+    parser.add_argument("--gpt2_tokenizer", default="distilbert/distilgpt2")
+    parser.add_argument("--chat_model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
-    if min(args.steps, args.warmup, args.rounds) < 1:
-        parser.error("--steps, --warmup and --rounds must be 1 or more")
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
-    with tempfile.TemporaryDirectory() as folder:
-        shards, out = Path(folder, "shards"), Path(folder, "run")
-        building = flags(tokenizer_dir=args.tokenizer, output_dir=shards, documents="line")
-        run(python("-m", "data_tools", "build", args.text, *building))
-        both = flags(shards_index=shards, max_steps=args.warmup + args.steps)
-        own = flags(tokenizer_dir=args.tokenizer, output_dir=out, log_every=1)
-
-        print("round | trainer tokens/s | plain tokens/s | trainer MB | plain MB")
-        speeds, memories = [], []
-        for number in range(1, args.rounds + 1):
-            shutil.rmtree(out, ignore_errors=True)
-            _, our_resident = run(python("-m", "trainer.pretrain", *both, *own))
-            output, plain_resident = run(
-                python("-m", "benchmarks.plain_loop", *both, *flags(model_config=out / "final"))
-            )
-            ours = read_metrics(out)
-            plain = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-            if ours[args.warmup]["tokens"] != plain[args.warmup]["tokens"]:
-                parser.exit(1, "error: the two read different sequences; use a longer text\n")
-
-            on_gpu = plain[-1]["peak_memory_mb"] is not None
-            our_memory = ours[-1]["peak_memory_mb"] if on_gpu else our_resident / 1e6
-            plain_memory = plain[-1]["peak_memory_mb"] if on_gpu else plain_resident / 1e6
-            our_speed, plain_speed = (tokens_per_second(lines, args.warmup) for lines in (ours, plain))
-            speeds.append(our_speed / plain_speed)
-            memories.append(our_memory / plain_memory)
-            row = (our_speed, plain_speed, our_memory, plain_memory)
-            print(number, *(f"{value:,.0f}" for value in row), sep=" | ", flush=True)
-
-    print(f"speed: {median(speeds):.2f} times the plain loop's ({min(speeds):.2f} to {max(speeds):.2f})")
-    print(f"peak memory: {median(memories):.2f} of its ({min(memories):.2f} to {max(memories):.2f})")
-    print(f"on {'a GPU, with ' if on_gpu else ''}{describe_machine()}")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        contests = (on_a_cpu if args.device == "cpu" else on_a_gpu)(args, folder)
+        if unknown := set(args.only or ()) - contests.keys():
+            parser.error(f"{min(unknown)} is none of {', '.join(contests)}")
+        if args.characters:
+            kind = flags(kind="char", documents="file", output_dir=folder / "characters")
+            run(python("-m", "data_tools", "tokenizer", args.characters, *kind))
+        needs = {"chat": "chats", "step": "characters", "loss": "characters"}
+        for title in args.only or contests:
+            if title in needs and not getattr(args, needs[title]):
+                print(f"{title}: left out, without --{needs[title]}")
+                continue
+            print(title, flush=True)
+            contest, rates = contests[title], list[float]()
+            rounds: list[list[Result]] = [[] for _ in range(max(args.rounds, 1))]
+            for results in rounds:
+                for contender in contest.contenders:
+                    rates += matmul_rates() if args.device == "cpu" else []
+                    results.append(measure(contest, contender, args.device, folder))
+            report(contest, rounds, rates)
+    gpu = f"{torch.cuda.get_device_name()}, with " if args.device == "cuda" else ""
+    print(f"medians (and ranges) of {args.rounds} rounds on {gpu}{describe_machine()}")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from typing import Any
 from data_tools.arguments import Parser
 from data_tools.errors import ShardloopError
 from data_tools.storage import read_json
+from trainer.board import check_installed
 from trainer.config import READING, SFT_DEFAULTS, SFT_LORA_LR, ZERO_PRESETS, Config
 from trainer.train_args import translate
 
@@ -65,6 +66,10 @@ def parse_config(argv: list[str] | None = None, sft: bool = False) -> Config:
     return config
 
 
+def print_help(sft: bool) -> None:
+    _make_parser(sft).parse_args(["--help"])  # and exits
+
+
 def _override(lower: dict[str, Any], higher: dict[str, Any], place: str = "") -> dict[str, Any]:
     for rivals in RIVALS:
         if len(named := [name for name in rivals if name in higher]) > 1:
@@ -105,6 +110,12 @@ def check_together(config: Config) -> None:
                 raise ShardloopError(f"--{name} has no effect without {need}")
     if config.freeze_body and config.lora_rank:
         raise ShardloopError("--freeze_body and --lora_rank each choose what is trained; give only one")
+    if config.optimizer == "muon" and (config.deepspeed or config.zero):
+        raise ShardloopError("--optimizer muon needs whole matrices, and ZeRO cuts them up; give only one")
+    if config.compile and config.partitions_weights:
+        raise ShardloopError("--compile does not work under ZeRO-3; leave it out, or use zero2-offload")
+    if config.tensorboard:
+        check_installed()
     if config.min_lr > config.lr:
         raise ShardloopError(f"--min_lr {config.min_lr} is above --lr {config.lr}; lower it")
 

@@ -37,6 +37,9 @@ SFT_DEFAULTS = {
     "save_every": 500,
 }
 SFT_LORA_LR = 2e-4
+# What a new run gets. From 2 on, a step's sequences are dealt by length, and a CPU draws cheaper dropout.
+# A continued run keeps its own, so that an upgrade does not change it.
+REVISION = 2
 ZERO_PRESETS = ("zero1", "zero2", "zero2-offload", "zero3", "zero3-offload")
 
 
@@ -155,6 +158,9 @@ class Config:
         None, "length", "save and exit after this long", _duration, metavar="HH:MM:SS"
     )
 
+    optimizer: str = _setting(
+        "adamw", "optimiser", "muon is for the hidden matrices, beside AdamW", choices=["adamw", "muon"]
+    )
     lr: float = _setting(2e-4, "optimiser", "peak learning rate", positive)
     min_lr: float = _setting(0.0, "optimiser", "where the decay ends", non_negative)
     schedule: str = _setting(
@@ -184,6 +190,7 @@ class Config:
     layout: str = _setting(
         "auto", "hardware", "auto is packed wherever that is exact", choices=["auto", "packed", "padded"]
     )
+    compile: bool = _setting(False, "hardware", "compile the layers and the loss with torch.compile", bool)
     deepspeed: str = _setting(
         "", "hardware", f"{', '.join(ZERO_PRESETS)}, or a DeepSpeed JSON file", metavar="PRESET|FILE"
     )
@@ -204,6 +211,10 @@ class Config:
     )
     log_every: int = _setting(100, "output", "in steps, and at the last", positive_int)
     save_every: int = _setting(5000, "output", "in steps, and at the last", positive_int)
+    tensorboard: bool = _setting(False, "output", "also log to OUTPUT_DIR/tensorboard", bool)
+    peak_tflops: float = _setting(
+        0, "output", "of one rank, for the log's MFU (default: of a known GPU)", positive
+    )
     keep_last: int | None = _setting(
         None, "output", "keep this many checkpoints, and the best one (default: all)", positive_int
     )
@@ -217,6 +228,7 @@ class Config:
     given: frozenset[str] = frozenset()  # the names that the user set
     notices: tuple[str, ...] = ()  # about the user's files, to be logged once there is a log
     zero: Zero | None = None  # under DeepSpeed
+    revision: int = 1  # see REVISION
 
     @property
     def partitions_weights(self) -> bool:

@@ -26,7 +26,7 @@ class DDPEngine:
     def __init__(self, objective: Objective, config: Config, ranks: Ranks, filler: Batch, own: Any) -> None:
         self.ranks = ranks
         self.model = DistributedDataParallel(
-            objective, find_unused_parameters=objective.has_unused_parameters
+            objective, find_unused_parameters=objective.has_unused_parameters, gradient_as_bucket_view=True
         )
         self.optimizer, self.scheduler = make_optimizer(objective.model, config, own)  # `own` is a hook's
         self.max_grad_norm = config.max_grad_norm or math.inf
@@ -67,6 +67,7 @@ class DDPEngine:
         # From here on all ranks hold the same gradient, so they decide alike without talking.
         self.scaler.unscale_(self.optimizer)  # the clipping threshold is in true units
         grad_norm = clip_grad_norm_(self.model.parameters(), self.max_grad_norm).item()
+        sums = add_up(self.ranks, micro_batches, losses)  # for the log; `.item()` has waited for the GPU
         if not math.isfinite(grad_norm) and self.scaler.get_scale() <= 1:
             raise FloatingPointError  # with no scale left to lower, this is not a passing overflow
 
@@ -76,9 +77,8 @@ class DDPEngine:
         self.scheduler.step()
         self.optimizer.zero_grad()
 
-        loss_sum, balance_sum, tokens = add_up(self.ranks, micro_batches, losses)
         scale = self.scaler.get_scale() if self.scaler.is_enabled() else None
-        return StepResult(loss_sum, balance_sum, tokens, labels, lr, grad_norm, scale)
+        return StepResult(sums, labels, lr, grad_norm, scale)
 
     @torch.no_grad()
     def loss_sum(self, batch: Batch) -> Tensor:

@@ -68,9 +68,9 @@ class DeepSpeedEngine:
             self.scaler.update(self.zero.overflow)
         self._step_schedule()
 
-        loss_sum, balance_sum, tokens = add_up(self.ranks, micro_batches, losses)
+        sums = add_up(self.ranks, micro_batches, losses)
         scale = self.scaler.scale if self.scaler else None
-        return StepResult(loss_sum, balance_sum, tokens, labels, lr, grad_norm, scale)
+        return StepResult(sums, labels, lr, grad_norm, scale)
 
     def _forward(self, batch: Batch, most_labels: int) -> Tensor:
         # ZeRO pairs the ranks' messages by their order, so every rank's head runs in as many chunks.

@@ -36,6 +36,8 @@ class Ranks:
         return self.rank == 0
 
     def sum(self, *values: float) -> list[float]:
+        if self.count == 1:
+            return list(map(float, values))
         totals = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(totals, group=self.host_group)
         return totals.tolist()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trainer.data.batch import Batch
 from trainer.distributed import Ranks
-from trainer.run import StepResult
+from trainer.run import StepResult, Sums
 
 
 class Engine(Protocol):
@@ -30,7 +30,7 @@ class Engine(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
-def add_up(ranks: Ranks, micro_batches: list[Batch], losses: list[Tensor]) -> list[float]:
-    """A step's loss, balance loss and tokens, summed over all ranks."""
+def add_up(ranks: Ranks, micro_batches: list[Batch], losses: list[Tensor]) -> Sums:
     tokens = sum(batch.token_count for batch in micro_batches)
-    return ranks.sum(*torch.stack(losses).sum(0).tolist(), tokens)
+    pairs = sum(length**2 for batch in micro_batches if batch.token_count for length in batch.lengths)
+    return Sums(*ranks.sum(*torch.stack(losses).sum(0).tolist(), tokens, pairs))

@@ -80,7 +80,9 @@ def prepare_folder(config: Config, ranks: Ranks, past: Past, identity: dict[str,
     (folder / "results.json").unlink(missing_ok=True)
 
     settings = {
-        name: value for name, value in asdict(config).items() if name not in ("given", "notices", "zero")
+        name: value
+        for name, value in asdict(config).items()
+        if name not in ("given", "notices", "zero", "revision")
     }
     record = {
         "settings": json.loads(json.dumps(settings, default=str)),

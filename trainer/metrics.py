@@ -18,6 +18,8 @@ import torch
 from tqdm import tqdm
 
 from data_tools.storage import write_atomically
+from trainer.board import Board
+from trainer.model.cost import Cost
 from trainer.run import Run, StepResult
 
 log = logging.getLogger("shardloop")
@@ -42,12 +44,15 @@ class Totals:
 class Meter:
     """`with meter:` spans the steps of this process."""
 
-    def __init__(self, run: Run) -> None:
-        self.run, self.totals = run, Totals()
+    def __init__(self, run: Run, cost: Cost) -> None:
+        self.run, self.cost, self.totals = run, cost, Totals()
 
     def __enter__(self) -> None:
         self._began = self._counted_to = time.perf_counter()
         self._at_last_line = (self._began, self.totals.tokens, 0.0)
+        self._operations = 0.0  # since the last line
+        wanted = self.run.config.tensorboard and self.run.is_main
+        self._board = Board(self.run.config.output_dir, self.run.step) if wanted else None
         shown = self.run.is_main and sys.stdout.isatty()
         steps: dict[str, Any] = {"initial": self.run.step, "total": self.run.config.max_steps}
         self._bar = tqdm(
@@ -56,17 +61,20 @@ class Meter:
 
     def __exit__(self, *exception: object) -> None:
         self._bar.close()
+        if self._board:
+            self._board.close()
 
     def add(self, result: StepResult) -> None:
         totals, self._latest = self.totals, result
-        totals.tokens += int(result.tokens)
+        totals.tokens += int(result.sums.tokens)
         totals.labels += int(result.labels)
-        self.run.loss = result.loss_sum / result.labels if result.labels else None
+        self._operations += self.cost.of(result.sums.tokens, result.labels, result.sums.pairs)
+        self.run.loss = result.sums.loss / result.labels if result.labels else None
         now = time.perf_counter()
         totals.seconds, self._counted_to = totals.seconds + now - self._counted_to, now
-        if math.isfinite(result.loss_sum):
-            totals.pending_loss_sum += result.loss_sum
-            totals.pending_balance_sum += result.balance_sum
+        if math.isfinite(result.sums.loss):
+            totals.pending_loss_sum += result.sums.loss
+            totals.pending_balance_sum += result.sums.balance
             totals.pending_labels += int(result.labels)
         if not math.isfinite(result.grad_norm):
             totals.skipped_steps += 1
@@ -86,6 +94,7 @@ class Meter:
             log.warning("no token has had a label so far, so nothing is learnt; look with --show_step 1")
         then, tokens_then, waited_then = self._at_last_line
         self._at_last_line = (now, totals.tokens, waited)
+        tflops, self._operations = self._operations / 1e12 / (now - then) / self.run.ranks.count, 0.0
         line: dict[str, Any] = {
             "step": self.run.step,
             "loss": totals.loss,
@@ -95,6 +104,7 @@ class Meter:
             "tokens": totals.tokens,
             "labels": totals.labels,
             "tokens_per_s": round((totals.tokens - tokens_then) / (now - then), 1),
+            "tflops": float(f"{tflops:.4g}"),
             "elapsed": round(now - self._began, 3),
             "data_wait": round((waited - waited_then) / (now - then), 4),
             "peak_memory_mb": round(peak_memory(self.run.ranks.device) / 1e6),
@@ -104,6 +114,9 @@ class Meter:
             f" | elapsed {line['elapsed']:.1f}s | grad norm {result.grad_norm:.3g}"
             f" | {line['tokens_per_s']:,.0f} tokens/s | epoch {line['epoch']}"
         )
+        if peak := self.run.config.peak_tflops:
+            line["mfu"] = round(tflops / peak, 4)
+            text += f" | MFU {tflops / peak:.1%}"
         if balance:
             line["balance_loss"] = _finite(balance)
             text += f" | balance loss {balance:.3g}"
@@ -136,6 +149,8 @@ class Meter:
 
     def _write(self, line: dict[str, Any], text: str) -> None:
         log.info("%s", text)
+        if self._board:
+            self._board.add(line)
         if self.run.is_main:
             path = self.run.config.output_dir / METRICS
             try:

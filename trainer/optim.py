@@ -3,29 +3,30 @@
 import io
 import math
 import pickle
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from data_tools.errors import ShardloopError
 from trainer.config import Config
+from trainer.muon import MuonWithAdamW, hidden_matrices
 
 _OF_THIS_START = {"params", "param_names", "fused", "foreach", "capturable"}  # and not part of the state
 
 
 def make_optimizer(model: nn.Module, config: Config, own: Any = None) -> tuple[Optimizer, LRScheduler]:
     """`own` is what the `get_optimizer` hook returned: nothing, an optimiser, or one and its scheduler."""
-    optimizer, scheduler = _checked(own, model) if own is not None else (_adamw(model, config), None)
+    optimizer, scheduler = _checked(own, model) if own is not None else (_default(model, config), None)
     return optimizer, scheduler or make_scheduler(optimizer, config)
 
 
-def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
+def decay_groups(model: nn.Module, weight_decay: float, without: Container[str] = ()) -> list[dict[str, Any]]:
     """Matrices decay; biases and the gains of norms, which are the vectors, do not."""
-    named = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
+    named = [(name, p) for name, p in model.named_parameters() if p.requires_grad and name not in without]
     groups = [
         {"params": [(name, p) for name, p in named if p.ndim >= 2], "weight_decay": weight_decay},
         {"params": [(name, p) for name, p in named if p.ndim < 2], "weight_decay": 0.0},
@@ -33,9 +34,15 @@ def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     return [group for group in groups if group["params"]]
 
 
-def _adamw(model: nn.Module, config: Config) -> Optimizer:
-    groups = decay_groups(model, config.weight_decay)
-    return torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, eps=config.adam_epsilon, fused=True)
+def _default(model: nn.Module, config: Config) -> Optimizer:
+    def adamw(groups: list[dict[str, Any]]) -> AdamW:
+        return AdamW(groups, config.lr, config.betas, config.adam_epsilon, fused=True)
+
+    if config.optimizer == "adamw":
+        return adamw(decay_groups(model, config.weight_decay))
+    matrices = hidden_matrices(model)
+    rest = decay_groups(model, config.weight_decay, without=matrices)
+    return MuonWithAdamW(matrices, adamw(rest) if rest else None, config)
 
 
 def _checked(own: Any, model: nn.Module) -> tuple[Optimizer, LRScheduler | None]:

@@ -19,6 +19,7 @@ from trainer.data.order import Order, StreamOrder
 from trainer.data.reader import LabelledReader, MaskedReader, Reader, StreamReader
 from trainer.data.steps import Steps
 from trainer.distributed import Ranks
+from trainer.model.cost import Cost, known_peak, measure_cost
 from trainer.model.loading import StartingModel, longest_sequence
 from trainer.model.tuning import unwrapped
 from trainer.resume import Past, check_same_run
@@ -32,7 +33,7 @@ _DECIDING = (  # with the data, the tokenizer and the model, these make a run wh
     *("seed", "task", "mlm_probability", "max_seq_length", "shuffle_buffer", "global_batch_size"),
     *("max_steps", "lr", "min_lr", "schedule", "warmup_steps", "weight_decay", "max_grad_norm"),
     *("stride", "isolate_documents", "freeze_body", "lora_rank", "lora_alpha", "lora_dropout"),
-    *("warmup_shape", "adam_epsilon"),
+    *("warmup_shape", "adam_epsilon", "optimizer", "revision"),
 )
 _IN_STEP = ("batch_size", "precision", "epochs", "save_every", "eval_every", "stop_at_step")
 
@@ -44,6 +45,7 @@ class Plan:
     valid: Steps | None
     identity: dict[str, Any]
     arithmetic: dict[str, Any]
+    cost: Cost
 
 
 def choose_precision(asked: str, device: torch.device) -> str:
@@ -78,7 +80,8 @@ def make_plan(
 
     def steps(index: Index, config: Config, shuffled: bool) -> Steps:
         order, reader = _task(index, config, tokenizer, info, shuffled)
-        return Steps(order, reader, global_batch_size, config.batch_size, ranks.rank, ranks.count)
+        cut = (global_batch_size, config.batch_size, ranks.rank, ranks.count)
+        return Steps(order, reader, *cut, balanced=config.revision > 1 and not isinstance(order, StreamOrder))
 
     train = steps(data.train, config, shuffled=True)
     unshuffled = replace(config, seed=_VALIDATION_SEED, shuffle_buffer=0, stride=max_length)
@@ -98,17 +101,20 @@ def make_plan(
         eval_every=config.eval_every or config.save_every,
         num_workers=min(config.num_workers, _cores()),
         device=ranks.device.type,
+        peak_tflops=config.peak_tflops or known_peak(ranks.device, config.precision),
         lora_alpha=config.lora_alpha or 2 * config.lora_rank,
     )
 
     identity = {name: getattr(config, name) for name in _DECIDING} | {"betas": list(config.betas)}
     identity |= {"data": data.train.fingerprint, "tokenizer": info.fingerprint, "model": start.fingerprint}
-    arithmetic = {name: getattr(config, name) for name in ("batch_size", "precision", "layout", "device")}
+    arithmetic = {
+        name: getattr(config, name) for name in ("batch_size", "precision", "layout", "device", "compile")
+    }
     in_step = {name: getattr(config, name) for name in _IN_STEP}
     in_step["deepspeed"] = config.zero and config.zero.sharding
     _check_ranks_agree(ranks, identity | in_step | {"validation data": data.valid and data.valid.fingerprint})
     check_same_run(past, identity, arithmetic)
-    return Plan(config, train, valid, identity, arithmetic)
+    return Plan(config, train, valid, identity, arithmetic, measure_cost(start.model, config.causal))
 
 
 def _global_batch_size(config: Config, ranks: Ranks, past: Past) -> int:

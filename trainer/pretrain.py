@@ -21,7 +21,7 @@ from trainer.logs import log_to_console
 from trainer.loop import train
 from trainer.metrics import Meter
 from trainer.model.loading import load_model
-from trainer.model.probe import make_objective
+from trainer.model.preparing import make_objective
 from trainer.plan import choose_precision, make_plan, max_seq_length
 from trainer.resume import find_past
 from trainer.run import Run
@@ -48,7 +48,8 @@ def pretrain(config: Config, ranks: Ranks) -> None:
         data = open_data(config, tokenizer, max_seq_length(config, model), hooks)
 
         # The objective is the model with its loss: a module from a micro-batch to its loss.
-        config = replace(config, precision=choose_precision(config.precision, ranks.device))
+        precision = choose_precision(config.precision, ranks.device)
+        config = replace(config, precision=precision, revision=past.revision)
         objective = make_objective(model, config, ranks)
 
         # Every rank works out the same plan, and will read only its own share of it.
@@ -67,7 +68,7 @@ def pretrain(config: Config, ranks: Ranks) -> None:
             load_weights(past.checkpoint, model)  # an engine starts by sending rank 0's to the others
         kind = DeepSpeedEngine if config.zero else DDPEngine
         engine = kind(objective, plan.config, ranks, plan.train.filler(), optimizer)
-        meter = Meter(run)
+        meter = Meter(run, plan.cost)
         saver = Saver(run, plan, engine, meter, start.carried)
         if past.checkpoint:
             saver.restore(past.checkpoint)

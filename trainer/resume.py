@@ -13,7 +13,7 @@ from typing import Any
 from data_tools.errors import ShardloopError
 from data_tools.storage import read_json
 from trainer.checkpoint import MANIFEST, STATE, Checkpoint, Damaged, checkpoint_folders, read_checkpoint
-from trainer.config import Config
+from trainer.config import REVISION, Config
 
 log = logging.getLogger("shardloop")
 
@@ -42,6 +42,10 @@ class Past:
     @property
     def global_batch_size(self) -> int | None:
         return next((identity["global_batch_size"] for identity in self.identities.values()), None)
+
+    @property
+    def revision(self) -> int:
+        return next((identity.get("revision", 1) for identity in self.identities.values()), REVISION)
 
 
 def find_past(config: Config) -> Past:

@@ -12,12 +12,18 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
-class StepResult:
-    """What one step did, over all ranks."""
+class Sums:
+    """Over a step's micro-batches on all ranks."""
 
-    loss_sum: float
-    balance_sum: float  # an MoE's weighted balance loss, on the same scale
+    loss: float
+    balance: float  # an MoE's weighted balance loss, on the same scale
     tokens: float
+    pairs: float  # of tokens within a sequence
+
+
+@dataclass(frozen=True)
+class StepResult:
+    sums: Sums
     labels: float
     lr: float
     grad_norm: float  # before clipping; if it is not finite, the update was skipped

@@ -17,6 +17,7 @@ def describe_plan(plan: Plan, model: Any, optimiser: str | None) -> str:
     total, trainable = model.num_parameters(), model.num_parameters(only_trainable=True)
     micro_batches = -(-config.global_batch_size // config.batch_size)
     decay = "constant" if config.schedule == "constant" else f"{config.schedule} decay to {config.min_lr:g}"
+    kind = "Muon and AdamW" if config.optimizer == "muon" else "AdamW"
     rows = {
         "model": f"{type(model).__name__}, {total:,} parameters ({trainable:,} trainable)",
         "data": f"{_counts(train)} of at most {config.max_seq_length} tokens",
@@ -26,9 +27,12 @@ def describe_plan(plan: Plan, model: Any, optimiser: str | None) -> str:
         "a step": f"{config.global_batch_size:,} sequences: {micro_batches} micro-batch(es) of up to "
         f"{config.batch_size}, {config.grad_accum} on each of {train.rank_count} rank(s)",
         "optimiser": optimiser
-        or f"AdamW, lr {config.lr:g} after {config.warmup_steps:,} warm-up steps, then {decay}",
+        or f"{kind}, lr {config.lr:g} after {config.warmup_steps:,} warm-up steps, then {decay}",
         "hardware": f"{config.device}, precision {config.precision}, layout {config.layout}",
     }
+    rows["hardware"] += ", compiled" * config.compile
+    if config.peak_tflops:
+        rows["hardware"] += f"; MFU is of {config.peak_tflops:g} TFLOP/s a rank"
     if zero := config.zero:
         offloaded = [what for what in ("optimizer", "param") if f"offload_{what}" in zero.sharding]
         where = {"optimizer": "optimiser state", "param": "weights"}

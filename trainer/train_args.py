@@ -38,6 +38,7 @@ _RENAMED = {
 _BY_VALUE: dict[str, dict[Any, dict[str, Any]]] = {  # any other value of these keys is refused
     "fp16": {True: {"precision": "fp16"}, False: {}},
     "bf16": {True: {"precision": "bf16"}, False: {}},
+    "torch_compile": {True: {"compile": True}, False: {}},
     "use_cpu": {True: {"device": "cpu"}, False: {}},
     "no_cuda": {True: {"device": "cpu"}, False: {}},
     "task_type": {"pretrain": {"task": "clm"}, "sft": {}},
@@ -54,10 +55,11 @@ _BY_VALUE: dict[str, dict[Any, dict[str, Any]]] = {  # any other value of these 
 }
 _IGNORED = {
     "they do not change what is learnt": """disable_tqdm logging_first_step logging_strategy logging_dir
-        log_level log_on_each_node report_to run_name remove_unused_columns tokenize_num_workers use_unsloth
+        log_level log_on_each_node run_name remove_unused_columns tokenize_num_workers use_unsloth
         preprocessing_num_workers dataloader_pin_memory dataloader_persistent_workers local_rank tf32
         dataloader_prefetch_factor ddp_find_unused_parameters ddp_backend save_safetensors save_on_each_node
-        gradient_checkpointing_kwargs torch_compile use_liger_kernel prediction_loss_only overwrite_cache""",
+        gradient_checkpointing_kwargs use_liger_kernel prediction_loss_only overwrite_cache""",
+    "the log is metrics.jsonl, and --tensorboard copies it": "report_to",
     "no padding is computed, and every sequence is used": "group_by_length dataloader_drop_last",
     "validation and saves come by steps, and at each epoch's end": """do_eval eval_strategy
         evaluation_strategy save_strategy per_device_eval_batch_size eval_accumulation_steps""",

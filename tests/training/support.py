@@ -47,7 +47,7 @@ CAUSAL = {
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 2},
 }
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-TIMING = {"tokens_per_s", "elapsed", "data_wait", "peak_memory_mb"}
+TIMING = {"tflops", "mfu", "tokens_per_s", "elapsed", "data_wait", "peak_memory_mb"}
 
 
 def toy_text(lines, seed):

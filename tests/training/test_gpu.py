@@ -10,6 +10,7 @@ import torch
 from support import column, start, start_cases, weights, write_json
 
 from trainer.model import attention, head
+from trainer.model.objective import Packed
 
 pytestmark = [
     pytest.mark.gpu,
@@ -141,3 +142,33 @@ def test_deepspeed_on_a_gpu_follows_ddp_across_a_resume(base, toy, train, tmp_pa
     for name, tolerance in tolerances.items():
         for key in ("loss", "grad_norm", "eval_loss"):
             assert column(tmp_path / name, key) == pytest.approx(column(on_cpu, key), rel=tolerance)
+
+
+@pytest.mark.parametrize("change", [{"compile": True}, {"optimizer": "muon"}])
+def test_compiling_and_muon_on_a_gpu_follow_the_cpus_curve(base, toy, train, tmp_path, change):
+    needs_ampere()
+    plain = {"model_config": toy / "plain.json", "mlm_probability": 0.6} | change
+    settings = base | plain | {"device": "cuda", "output_dir": tmp_path / "gpu"}
+    output = start(0, settings, TORCH_LOGS="recompiles").succeed()
+    assert "Recompiling" not in output.partition("\nmodel ")[2] and "note:" not in output, output
+    on_cpu = train(**plain | {"compile": None})
+    for key in ("loss", "eval_loss"):
+        assert column(tmp_path / "gpu", key) == pytest.approx(column(on_cpu, key), rel=2e-2)
+
+
+@pytest.mark.parametrize("job", ["base", "clm", "chat"])
+def test_the_host_never_waits_for_the_gpu_within_a_micro_batch(request, train, monkeypatch, job):
+    needs_ampere()
+    real, watched = Packed.losses, []
+
+    def losses(objective, batch, balanced):
+        watched.append(batch.dropout_seed)
+        torch.cuda.set_sync_debug_mode("error" if batch.dropout_seed else "default")  # the probe may wait
+        try:
+            return real(objective, batch, balanced)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Packed, "losses", losses)
+    train(**request.getfixturevalue(job) | {"device": "cuda"})
+    assert any(watched)

@@ -62,13 +62,9 @@ def test_loss_and_gradients_equal_the_models_own(kind, layout):
     assert reference.relative_error(reference.gradients(objective.model), reference.gradients(model)) < 1e-5
 
 
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize(
     ("kernel", "causal", "window"),
-    [
-        *product([attention.by_length, attention.dense], [False, True], [None, 3]),
-        (attention.jagged, False, None),
-    ],
+    list(product([attention.by_length, attention.dense], [False, True], [None, 3])),
 )
 def test_every_kernel_equals_attention_by_its_formula(kernel, causal, window):
     lengths = (1, 4, 4, 9, 2)
@@ -81,6 +77,14 @@ def test_every_kernel_equals_attention_by_its_formula(kernel, causal, window):
     torch.testing.assert_close(
         *(torch.autograd.grad(output, tensors, direction) for output in (actual, expected))
     )
+
+
+def test_the_flash_operator_takes_our_arguments_and_has_a_gradient():
+    """On tensors without values, as it runs only on a GPU. test_gpu.py checks the values."""
+    tensors = [torch.empty(20, 2, 8, device="meta", dtype=torch.half, requires_grad=True) for _ in range(3)]
+    boundaries = attention.Boundaries((1, 4, 4, 9, 2), torch.device("meta"))
+    output = attention.jagged(*tensors, boundaries, attention.Pattern(True, None, 0.3, 0.1))
+    assert [t.shape for t in (output, *torch.autograd.grad(output.sum(), tensors))] == [(20, 2, 8)] * 4
 
 
 def test_changing_one_sequence_leaves_its_neighbours_logits_unchanged():

@@ -16,9 +16,9 @@ LAYERS = [
     ["zero"],
     ["arguments", "failure", "logs"],
     ["optim", "engine", "train_args"],
-    ["model"],
+    ["model", "muon", "board"],
     ["data"],
-    ["stopping", "liveness", "causes"],
+    ["stopping", "liveness", "causes", "allocator"],
     ["run"],
     ["config", "distributed"],
 ]

@@ -71,14 +71,14 @@ class Blocks:
         entries["size"] = source.sizes
         return entries
 
-    def spell_out(self, entry: np.void) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A block's records, and of each the first piece that is taken and how many are."""
+    def spell_out(self, entry: np.void) -> tuple[np.ndarray, ...]:
+        """A block's records; and of each the first piece that is taken, how many are, and a piece's size."""
         first, size, skip = entry.item()
         start = first % self.index.records
-        counts = self.pieces(
-            self.index.lengths(start, min(start + BLOCK, self._ends[bisect_right(self._ends, start)]))
-        )
-        return np.arange(first, first + len(counts)), *_overlap(counts, skip, skip + size)
+        lengths = self.index.lengths(start, min(start + BLOCK, self._ends[bisect_right(self._ends, start)]))
+        counts = self.pieces(lengths)
+        records = np.arange(first, first + len(counts))
+        return records, *_overlap(counts, skip, skip + size), lengths // np.maximum(counts, 1)
 
 
 def _cut(entries: np.ndarray, start: int, stop: int) -> np.ndarray:

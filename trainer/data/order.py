@@ -34,8 +34,15 @@ class Order:
         self._window: int | None = None
 
     def sequences(self, epoch: int, start: int, stop: int) -> np.ndarray:  # (stop - start, 2)
+        return self._table(epoch, start, stop)[:, :2]
+
+    def lengths(self, epoch: int, start: int, stop: int) -> np.ndarray:
+        """Of those sequences, roughly: a record's tokens, shared out between its pieces."""
+        return self._table(epoch, start, stop)[:, 2]
+
+    def _table(self, epoch: int, start: int, stop: int) -> np.ndarray:
         self._enter_epoch(epoch)
-        parts = [np.empty((0, 2), np.int64)]
+        parts = [np.empty((0, 3), np.int64)]
         while start < stop:
             window = int(self._window_starts.searchsorted(start, side="right")) - 1
             self._enter_window(epoch, window)
@@ -75,9 +82,10 @@ class Order:
 
     def _window_rows(self, window: int) -> np.ndarray:
         entries = self._entries[self._window_blocks[window] : self._window_blocks[window + 1]]
-        records, skips, counts = map(np.concatenate, zip(*map(self._blocks.spell_out, entries), strict=True))
+        columns = zip(*map(self._blocks.spell_out, entries), strict=True)
+        records, skips, counts, lengths = map(np.concatenate, columns)
         piece = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts - skips, counts)
-        return np.column_stack([np.repeat(records, counts), piece])
+        return np.column_stack([np.repeat(records, counts), piece, np.repeat(lengths, counts)])
 
 
 def strides(tokens: Any, length: int, stride: int) -> Any:
@@ -119,7 +127,7 @@ class StreamOrder(Order):
 
     def _lay_out(self, place: int) -> np.ndarray:  # (3, records)
         """A block's records, and where in the stream each would have its first token, and where it ends."""
-        records, skips, counts = self._blocks.spell_out(self._entries[place])
+        records, skips, counts, _ = self._blocks.spell_out(self._entries[place])
         ends = self._block_starts[place] + counts.cumsum()
         return np.array([records % self.index.records, ends - counts - skips, ends])
 
@@ -131,7 +139,7 @@ class StreamOrder(Order):
     def _window_rows(self, window: int) -> np.ndarray:
         self._seen_blocks.clear()
         starts = np.arange(*self._window_starts[window : window + 2]) * self.stride
-        return np.column_stack([starts, np.zeros_like(starts)])
+        return np.column_stack([starts, np.zeros_like(starts), np.full_like(starts, self.length)])
 
 
 def _with_separator(lengths: np.ndarray) -> np.ndarray:

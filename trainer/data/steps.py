@@ -3,6 +3,7 @@
 A step and its micro-batches are the same on any number of ranks; only the dealing differs.
 """
 
+import heapq
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +24,7 @@ class Steps:
     batch_size: int
     rank: int
     rank_count: int
+    balanced: bool = False  # see `_dealt_by_length`
 
     @property
     def per_epoch(self) -> int:
@@ -30,10 +32,13 @@ class Steps:
 
     def locate(self, step: int) -> tuple[int, np.ndarray]:
         """The epoch of a step, and the rows that name its sequences. An epoch's last step may be short."""
+        epoch, start, stop = self._stretch(step)
+        return epoch, self.order.sequences(epoch, start, stop)
+
+    def _stretch(self, step: int) -> tuple[int, int, int]:
         epochs_done, steps_done = divmod(step - 1, self.per_epoch)
         start = steps_done * self.global_batch_size
-        stop = min(start + self.global_batch_size, self.order.size)
-        return epochs_done + 1, self.order.sequences(epochs_done + 1, start, stop)
+        return epochs_done + 1, start, min(start + self.global_batch_size, self.order.size)
 
     def read(self, epoch: int, rows: np.ndarray) -> list[Sequence]:
         return self.reader.read_all(rows.tolist(), epoch) if len(rows) else []
@@ -41,6 +46,8 @@ class Steps:
     def micro_batches(self, step: int) -> list[Batch]:
         """This rank's share. All ranks get equally many, since each backward pass may be a collective."""
         epoch, rows = self.locate(step)
+        if self.balanced and len(rows) > self.batch_size:
+            rows = rows[_dealt_by_length(self.order.lengths(*self._stretch(step)), self.batch_size)]
         rounds = -(-len(rows) // (self.batch_size * self.rank_count))
         batches = []
         for number in range(self.rank, rounds * self.rank_count, self.rank_count):
@@ -56,3 +63,18 @@ class Steps:
     def place(self, record: int) -> str:
         shard, row = self.order.index.locate(record)
         return shard.place(row)
+
+
+def _dealt_by_length(lengths: np.ndarray, batch_size: int) -> np.ndarray:
+    """An order whose micro-batches have about equally many tokens, as each rank waits for the slowest.
+
+    The longest sequence that is left goes to the lightest micro-batch that has room.
+    """
+    hands: list[list[int]] = [[] for _ in range(0, len(lengths), batch_size)]
+    lightest, sizes = [(0, number) for number in range(len(hands))], lengths.tolist()
+    for sequence in np.argsort(-lengths, kind="stable").tolist():
+        tokens, number = heapq.heappop(lightest)
+        hands[number].append(sequence)
+        if len(hands[number]) < min(batch_size, len(lengths) - number * batch_size):
+            heapq.heappush(lightest, (tokens + sizes[sequence], number))
+    return np.concatenate(hands)

@@ -14,9 +14,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
+from trainer.model.dropout import draw_kept
+
+flash_works = True  # until the probe finds otherwise
 PACKED = "shardloop_packed"
 # Arguments that models pass along and that do not change the result. Any other might.
 _HARMLESS = {
@@ -42,10 +44,12 @@ class Boundaries:
 
     lengths: tuple[int, ...]
     device: torch.device
+    quick_dropout: bool = False
 
     @cached_property
     def offsets(self) -> Tensor:  # (sequences + 1,)
-        return torch.tensor([0, *accumulate(self.lengths)]).to(self.device, non_blocking=True)
+        ends = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32)
+        return ends.to(self.device, non_blocking=True)
 
     @cached_property
     def real(self) -> Tensor:  # (sequences, longest): where a padded row would hold tokens
@@ -90,7 +94,17 @@ class Pattern:
         )
         return output.transpose(1, 2)
 
+    def attend_by_hand(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The same, for a CPU. With dropout torch has no fused kernel there, and ours is the cheaper draw."""
+        query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+        scores = (query * (self.scale or query.shape[-1] ** -0.5)) @ key.mT  # (sequences, heads, query, key)
+        if self.causal or mask is not None:
+            scores.masked_fill_(~self.mask(scores.shape[-1], scores.device), -torch.inf)
+        kept, factor = draw_kept(scores.shape, self.dropout)
+        return ((scores.softmax(-1) * kept) @ value * factor).transpose(1, 2)
 
+
+@torch.compiler.disable  # it needs the single lengths, which a compiled graph must not depend on
 def packed_attention(
     module: nn.Module,
     query: Tensor,  # (1, heads, tokens, head size)
@@ -117,7 +131,10 @@ def packed_attention(
     if (group := query.shape[1] // key.shape[1]) > 1:  # several query heads share a key head
         key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
 
-    kernel = by_length if not query.is_cuda else jagged if _suits_flash(query, boundaries, pattern) else dense
+    if not query.is_cuda or (len(boundaries.lengths) > 1 and len(set(boundaries.lengths)) == 1):
+        kernel = by_length
+    else:
+        kernel = jagged if _suits_flash(query, boundaries, pattern) else dense
     return kernel(query, key, value, boundaries, pattern)[None], None  # (1, tokens, heads, head size)
 
 
@@ -125,31 +142,36 @@ def packed_attention(
 
 
 def by_length(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, pattern: Pattern) -> Tensor:
-    """For a CPU, where a call is cheap: one for each run of equally long sequences."""
+    """One call for each run of equally long sequences: for a CPU, where a call is cheap, or a single run."""
     shapes = [(len(list(run)), length) for length, run in groupby(boundaries.lengths)]
-    sizes = [count * length for count, length in shapes]
-    outputs = []
-    for shape, q, k, v in zip(shapes, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
+    attend = pattern.attend
+    if boundaries.quick_dropout and pattern.dropout:  # a long sequence at a time, to stay within the cache
+        shapes = [
+            part for n, length in shapes for part in ([(1, length)] * n if length > 128 else [(n, length)])
+        ]
+        attend = pattern.attend_by_hand
+
+    def one_call(shape: tuple[int, int], *parts: Tensor) -> Tensor:
         mask = pattern.mask(shape[1], query.device) if pattern.cuts(shape[1]) else None
-        output = pattern.attend(q.unflatten(0, shape), k.unflatten(0, shape), v.unflatten(0, shape), mask)
-        outputs.append(output.flatten(0, 1))
-    return torch.cat(outputs)
+        q, k, v = (part.unflatten(0, shape) for part in parts)
+        return attend(q, k, v, mask).flatten(0, 1)
+
+    if len(shapes) == 1:  # without the copies of splitting and joining
+        return one_call(shapes[0], query, key, value)
+    sizes = [count * length for count, length in shapes]
+    return torch.cat(list(map(one_call, shapes, query.split(sizes), key.split(sizes), value.split(sizes))))
 
 
 def jagged(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, pattern: Pattern) -> Tensor:
     """For a GPU with FlashAttention: one call, with the boundaries as offsets."""
-    shortest, longest = min(boundaries.lengths), max(boundaries.lengths)
-    query, key, value = (
-        torch.nested.nested_tensor_from_jagged(
-            tensor.contiguous(), boundaries.offsets, min_seqlen=shortest, max_seqlen=longest
-        )
-        for tensor in (query, key, value)
-    )
-    # Only the flash kernel: the memory-efficient one's dropout gradients are suspect on jagged input.
-    # The inputs have their precision already, so autocast has nothing to add.
-    backend = SDPBackend.FLASH_ATTENTION if query.is_cuda else SDPBackend.MATH
-    with sdpa_kernel(backend), torch.autocast(query.device.type, enabled=False):
-        return pattern.attend(query, key, value).contiguous().values()
+    # The operator behind `varlen_attn`, which has no dropout, and behind SDPA on nested tensors, whose
+    # Python costs the host more time than the kernel takes.
+    offsets, longest = boundaries.offsets, max(boundaries.lengths)
+    query, key, value = (tensor.contiguous() for tensor in (query, key, value))
+    places = (offsets, offsets, longest, longest)
+    return torch.ops.aten._flash_attention_forward(
+        query, key, value, *places, pattern.dropout, pattern.causal, False, scale=pattern.scale
+    )[0]
 
 
 def dense(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, pattern: Pattern) -> Tensor:
@@ -164,7 +186,8 @@ def dense(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, pat
 def _suits_flash(query: Tensor, boundaries: Boundaries, pattern: Pattern) -> bool:
     head_size = query.shape[-1]
     return (
-        query.dtype in (torch.float16, torch.bfloat16)
+        flash_works
+        and query.dtype in (torch.float16, torch.bfloat16)
         and torch.cuda.get_device_capability(query.device) >= (8, 0)
         and head_size % 8 == 0
         and head_size <= 128

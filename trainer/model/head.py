@@ -16,8 +16,10 @@ from data_tools.records import IGNORE
 from trainer.model.loading import vocab_size
 
 LOGITS_PER_CHUNK = 2**26  # 256 MB in fp32
+_LARGER_ON_A_GPU = 4  # where each chunk costs the host as much time, however small it is
 
 Chunk = tuple[Tensor, Tensor]  # hidden states and their labels
+CrossEntropy = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -42,17 +44,35 @@ def head_logits(model: Any, output_type: type, hidden: Tensor) -> Tensor:  # (ro
     return run_head(model, output_type(last_hidden_state=hidden[None])).logits.squeeze(0)
 
 
+def align_vocabulary(model: Any, multiple: int = 64) -> None:
+    """Tensor cores are slow on GPT-2's odd 50,257 columns. The product is padded; the weights are not."""
+    output = model.get_output_embeddings()
+    if type(output) is torch.nn.Linear and (extra := -output.out_features % multiple):
+
+        def forward(input: Tensor) -> Tensor:
+            bias = None if output.bias is None else F.pad(output.bias, (0, extra))
+            return F.linear(input, F.pad(output.weight, (0, 0, 0, extra)), bias)[..., :-extra]
+
+        output.forward = forward  # type: ignore[method-assign]
+
+
 def cross_entropy_sum(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), labels, ignore_index=IGNORE, reduction="sum")
 
 
 def head_loss(
-    model: Any, output_type: type, hidden: Tensor, labels: Tensor, lockstep: Lockstep | None = None
+    model: Any,
+    output_type: type,
+    hidden: Tensor,
+    labels: Tensor,
+    cross_entropy: CrossEntropy,
+    lockstep: Lockstep | None,
 ) -> Tensor:
     def chunk_loss(hidden: Tensor, labels: Tensor) -> Tensor:
-        return cross_entropy_sum(head_logits(model, output_type, hidden), labels)
+        summed = cross_entropy if len(labels) > 1 else cross_entropy_sum  # one row would be compiled anew
+        return summed(head_logits(model, output_type, hidden), labels)
 
-    rows = max(LOGITS_PER_CHUNK // vocab_size(model), 1)
+    rows = max(LOGITS_PER_CHUNK * (_LARGER_ON_A_GPU if hidden.is_cuda else 1) // vocab_size(model), 1)
     chunks = list(zip(hidden.split(rows), labels.split(rows), strict=True))
     if lockstep:
         ignored = torch.full_like(labels[:1], IGNORE)

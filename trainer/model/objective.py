@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from trainer.data.batch import Batch
 from trainer.model.attention import Boundaries
-from trainer.model.head import Lockstep, cross_entropy_sum, head_logits, head_loss, run_head
+from trainer.model.head import CrossEntropy, Lockstep, cross_entropy_sum, head_logits, head_loss, run_head
 from trainer.model.loading import first_position
 
 _SEPARATE_EXPERT = re.compile(r"experts?[._]\d+\.")
@@ -24,6 +24,8 @@ class Objective(nn.Module):
         self.model: Any = model
         self.has_unused_parameters = False  # set by the probe
         self.lockstep: Lockstep | None = None  # set by the DeepSpeed engine
+        self.quick_dropout = False  # this and the next are for preparing.py to change
+        self.cross_entropy: CrossEntropy = cross_entropy_sum
         self.balance_weight = _balance_weight(model)
         self.separate_experts = [
             p for n, p in model.named_parameters() if p.requires_grad and _SEPARATE_EXPERT.search(n)
@@ -110,7 +112,8 @@ class Packed(Objective):
         if balanced:  # by the model's own formula, which needs its routers' logits and none of its head's
             routed = type(output)(last_hidden_state=hidden[None, :1], router_logits=output.router_logits)
             balance = _balance(run_head(self.model, routed, **_ROUTED))
-        return head_loss(self.model, type(output), hidden, batch.labels[positions], self.lockstep), balance
+        labels = batch.labels[positions]
+        return head_loss(self.model, type(output), hidden, labels, self.cross_entropy, self.lockstep), balance
 
     def logits(self, batch: Batch) -> Tensor:
         output = self._body(batch, balanced=False)
@@ -120,6 +123,6 @@ class Packed(Objective):
         return self.model.base_model(
             input_ids=batch.input_ids[None],
             position_ids=batch.position_ids[None] + first_position(self.model),
-            boundaries=Boundaries(batch.lengths, batch.input_ids.device),
+            boundaries=Boundaries(batch.lengths, batch.input_ids.device, self.quick_dropout),
             **self._options(batch.token_type_ids[None], balanced),
         )

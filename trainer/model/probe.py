@@ -12,16 +12,14 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from data_tools.errors import ShardloopError, first_line
-from trainer.config import Config
 from trainer.data.batch import Batch, pack
 from trainer.data.randomness import uniform
 from trainer.data.reader import Sequence
-from trainer.distributed import Ranks
+from trainer.model import attention
 from trainer.model.attention import PACKED, NotPackable, packed_attention
 from trainer.model.loading import longest_sequence, vocab_size
 from trainer.model.objective import Objective, Packed, Padded
 from trainer.model.tuning import unwrapped
-from trainer.run import DTYPES
 
 log = logging.getLogger("shardloop")
 
@@ -31,39 +29,18 @@ _TOLERANCE = 1e-4  # of the largest logit; rounding in fp32 is around 1e-6
 _HALF_TOLERANCE = 0.25  # wide enough for a deep model in bf16; a broken kernel is off by the whole value
 
 
-def make_objective(model: Any, config: Config, ranks: Ranks) -> Objective:
-    """Moves the model to this rank's device, unless ZeRO-3 is to take it there in slices."""
-    dtype = DTYPES[config.precision]
-    if not config.partitions_weights:
-        return choose_objective(model.to(ranks.device), config.layout, dtype, config.causal)
-
-    def probe() -> tuple[str, str]:  # on the host of rank 0, which alone has the weights
-        layout = _choose_layout(model, config.layout, dtype, config.causal).layout
-        return layout, model.config._attn_implementation
-
-    model = unwrapped(model)
-    if Padded(model).separate_experts:
-        raise ShardloopError(
-            "ZeRO-3 fetches a module's weights from all ranks at once, and this model's ranks would call "
-            "different experts; use --deepspeed zero2-offload"
-        )
-    layout, attention = ranks.from_main(probe)
-    model.set_attn_implementation(attention)
-    return (Packed if layout == "packed" else Padded)(model).train()
-
-
 def choose_objective(model: Any, layout: str, dtype: torch.dtype, causal: bool = False) -> Objective:
     """Returns it in training mode. `layout` "packed" insists; "auto" falls back, and says why."""
-    objective = _choose_layout(model, layout, dtype, causal)
-    objective(_probe_batch(objective.model, _LENGTHS)).sum().backward()
+    objective = choose_layout(model, layout, dtype, causal)
+    objective(probe_batch(objective.model, _LENGTHS)).sum().backward()
     objective.has_unused_parameters = any(p.requires_grad and p.grad is None for p in model.parameters())
     model.zero_grad()
     return objective.train()
 
 
-def _choose_layout(model: Any, layout: str, dtype: torch.dtype, causal: bool) -> Objective:
+def choose_layout(model: Any, layout: str, dtype: torch.dtype, causal: bool) -> Objective:
     model = unwrapped(model).eval()
-    batch = _probe_batch(model, _LENGTHS)
+    batch = probe_batch(model, _LENGTHS)
     if causal:
         _check_causal(model)
     objective: Objective = Padded(model)
@@ -83,7 +60,7 @@ def _choose_layout(model: Any, layout: str, dtype: torch.dtype, causal: bool) ->
     return objective.eval()
 
 
-def _probe_batch(model: Any, lengths: list[int]) -> Batch:
+def probe_batch(model: Any, lengths: list[int]) -> Batch:
     sequences, max_length = [], longest_sequence(model) or 512
     for number, length in enumerate(lengths):
         ids = (uniform(("probe", number), min(length, max_length)) * vocab_size(model)).astype(np.int64)
@@ -96,7 +73,7 @@ def _probe_batch(model: Any, lengths: list[int]) -> Batch:
 
 def _check_causal(model: Any) -> None:
     """transformers also loads BERT as a causal LM, and it then copies each answer from its input."""
-    batch = _probe_batch(model, [8])
+    batch = probe_batch(model, [8])
     half = len(batch.input_ids) // 2
     _, influence = _influence(Padded(model), batch, slice(half))
     if influence[half : len(batch.input_ids)].sum() > _TOLERANCE * influence[:half].sum():
@@ -186,6 +163,17 @@ def _check_logits(packed: Packed, batch: Batch, expected: torch.Tensor) -> None:
 
 def _check_half_precision(packed: Packed, batch: Batch, expected: torch.Tensor, dtype: torch.dtype) -> None:
     """A GPU takes another kernel in half precision, so that one is tried too, in both directions."""
+    try:
+        _compare_in_half(packed, batch, expected, dtype)
+    except (RuntimeError, NotPackable) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        attention.flash_works = False
+        _compare_in_half(packed, batch, expected, dtype)
+        log.warning("FlashAttention fails here (%s), so attention runs on padded rows", first_line(error))
+
+
+def _compare_in_half(packed: Packed, batch: Batch, expected: torch.Tensor, dtype: torch.dtype) -> None:
     with torch.autocast(batch.input_ids.device.type, dtype):
         logits, _ = _influence(packed, batch, slice(None))
     if not _close(logits.float(), expected, _HALF_TOLERANCE):

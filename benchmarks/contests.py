@@ -1,0 +1,75 @@
+"""What speed.py runs: for each contest the shared settings, and the contenders, of which we are first."""
+
+import argparse
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchmarks.harness import flags
+
+RECIPES = Path(__file__).parents[1] / "launch" / "recipes"
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    peer: str = ""  # a kind of peer.py; without one, the trainer
+    flags: list[str] = field(default_factory=list)
+    ranks: int = 0  # under torchrun, with a thread each; 0 is one process with all threads
+    steps: int = 0  # that are timed, if fewer than the contest's
+
+
+@dataclass(frozen=True)
+class Contest:
+    flags: list[str]
+    contenders: list[Contender]
+    steps: int  # that are timed; 0 times each contender's whole recipe
+    warmup: int = 1
+    module: str = "pretrain"
+
+
+OURS, TRAINER, SORTED = (
+    Contender("shardloop"),
+    Contender("Trainer", "trainer"),
+    Contender("Trainer, sorted", "sorted"),
+)
+
+
+def _bert(args: argparse.Namespace) -> tuple[list[str], list[str]]:
+    """For a record a line, and for sequences of 512: a long record is cut into equal pieces."""
+    both = flags(train_file=args.text, tokenizer_dir=args.bert_tokenizer)
+    return both + flags(documents="line"), both + flags(documents="file")
+
+
+def on_a_cpu(args: argparse.Namespace, folder: Path) -> dict[str, Contest]:
+    natural, full = _bert(args)
+    one = flags(grad_accum=1)  # a padded step takes half a minute as it is
+    chat = flags(model_name_or_path=args.chat_model, train_file=args.chats, batch_size=8)
+    characters = flags(train_file=args.characters, tokenizer_dir=folder / "characters")
+    nanogpt = characters + flags(config=RECIPES / "nanogpt.json")
+    fast = characters + flags(config=RECIPES / "fast-causal.json")
+    return {
+        "natural": Contest(natural + one, [OURS, Contender("Trainer", "trainer", steps=2), SORTED], 4),
+        "full": Contest(full + one + flags(batch_size=8), [OURS, TRAINER], 2),
+        "chat": Contest(chat + one, [OURS, TRAINER], 3, module="sft"),
+        "step": Contest(nanogpt + flags(valid_fraction=0), [OURS, Contender("bare loop", "bare")], 300, 20),
+        "loss": Contest([], [Contender("shardloop", flags=fast), Contender("bare loop", "bare", nanogpt)], 0),
+        "ranks": Contest(
+            natural + flags(global_batch_size=64, batch_size=32),
+            [Contender("2 ranks", ranks=2), Contender("1 rank", ranks=1)],
+            3,
+        ),
+    }
+
+
+def on_a_gpu(args: argparse.Namespace, folder: Path) -> dict[str, Contest]:
+    natural, full = _bert(args)
+    (folder / "gpt2.json").write_text(json.dumps({"model_type": "gpt2", "n_positions": 1024}))
+    gpt2 = flags(task="clm", train_file=args.text, tokenizer_dir=args.gpt2_tokenizer, documents="line")
+    gpt2 += flags(model_config=folder / "gpt2.json", batch_size=32, grad_accum=1)
+    both = [OURS, Contender("shardloop, compiled", flags=["--compile"]), TRAINER]
+    return {
+        f"{name}-{precision}": Contest(settings + flags(precision=precision), both, steps, warmup=10)
+        for precision in ("bf16", "fp16")
+        for name, settings, steps in (("natural", natural, 60), ("full", full, 30), ("gpt2", gpt2, 30))
+    }

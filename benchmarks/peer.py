@@ -1,0 +1,152 @@
+"""The peers of speed.py: `python -m benchmarks.peer KIND TASK [the trainer's flags]`.
+
+A peer trains the model that the flags give, with its stock attention and its own loss, on the trainer's
+sequences and masks. Those are in memory before the clock starts. It writes `metrics.jsonl` as we do.
+
+  trainer   transformers.Trainer, on batches that are padded to their longest sequence
+  sorted    the same, with the whole epoch sorted by length first; it takes batches from all over that order
+  bare      the shortest loop there is: fused AdamW, clipping and the schedule, on our allocator settings
+"""
+
+import json
+import sys
+import time
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+
+from trainer.allocator import keep_freed_memory
+from trainer.arguments import parse_config
+from trainer.data.reader import Sequence
+from trainer.distributed import connect
+from trainer.hooks import Hooks
+from trainer.metrics import peak_memory
+from trainer.model.loading import load_model
+from trainer.optim import make_optimizer
+from trainer.plan import Plan, make_plan, max_seq_length
+from trainer.resume import Past
+from trainer.run import DTYPES
+from trainer.sources import open_data, open_tokenizer
+
+Rows = dict[str, torch.Tensor]
+
+
+def padded(sequences: list[Sequence], causal: bool) -> Rows:
+    def rows(arrays: list[np.ndarray], value: int) -> torch.Tensor:
+        return pad_sequence([torch.tensor(a, dtype=torch.long) for a in arrays], True, value)
+
+    batch = {
+        "input_ids": rows([sequence.input_ids for sequence in sequences], 0),
+        "labels": rows([np.roll(sequence.labels, causal) for sequence in sequences], -100),  # models shift
+    }
+    if len({len(sequence.input_ids) for sequence in sequences}) > 1:  # without one, attention is faster
+        batch["attention_mask"] = rows([np.ones(len(sequence.input_ids)) for sequence in sequences], 0)
+    return batch
+
+
+def batches_of(plan: Plan, by_length: bool) -> list[Rows]:
+    config, steps = plan.config, plan.train
+    size, numbers = config.batch_size, range(1, (steps.per_epoch if by_length else config.max_steps) + 1)
+    groups = [steps.read(*steps.locate(step)) for step in numbers]
+    if by_length:
+        groups = [sorted((s for group in groups for s in group), key=lambda s: len(s.input_ids))]
+    batches = [group[at : at + size] for group in groups for at in range(0, len(group), size)]
+    if by_length:  # after a step of the longest to warm up, an even sample, so that the mean length is right
+        count = (config.max_steps - 1) * config.grad_accum
+        sample = [batches[int((number + 0.5) * len(batches) / count)] for number in range(count)]
+        rest = [sample[number] for number in np.random.default_rng(0).permutation(count)]
+        batches = [max(sample, key=lambda batch: len(batch[-1].input_ids))] * config.grad_accum + rest
+    return [padded(batch, config.causal) for batch in batches]
+
+
+class Clock(transformers.TrainerCallback):
+    def __init__(self, batches: list[Rows], accumulation: int, device: torch.device) -> None:
+        real = [int(b.get("attention_mask", torch.ones_like(b["labels"])).sum()) for b in batches]
+        self.tokens, self.device = np.cumsum(real)[accumulation - 1 :: accumulation].tolist(), device
+        self.lines: list[dict[str, Any]] = []
+        self.began = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        line = {"tokens": self.tokens[len(self.lines)], "elapsed": time.perf_counter() - self.began}
+        self.lines.append(line | {"peak_memory_mb": peak_memory(self.device) / 1e6})
+
+
+def with_trainer(model: Any, plan: Plan, batches: list[Rows], clock: Clock) -> None:
+    config = plan.config
+    arguments = transformers.TrainingArguments(
+        str(config.output_dir),
+        per_device_train_batch_size=1,  # of ready batches
+        gradient_accumulation_steps=config.grad_accum,
+        max_steps=config.max_steps,
+        learning_rate=config.lr,
+        weight_decay=config.weight_decay,
+        bf16=config.precision == "bf16",
+        fp16=config.precision == "fp16",
+        use_cpu=config.device == "cpu",
+        save_strategy="no",
+        logging_strategy="no",
+        disable_tqdm=True,
+        remove_unused_columns=False,
+    )
+
+    class InOrder(transformers.Trainer):
+        def _get_train_sampler(self, *_: Any, **__: Any) -> Any:
+            return torch.utils.data.SequentialSampler(batches)
+
+    InOrder(model, arguments, lambda one: one[0], train_dataset=batches, callbacks=[clock]).train()
+
+
+def bare(model: Any, plan: Plan, batches: list[Rows], clock: Clock) -> None:
+    keep_freed_memory()
+    optimizer, scheduler = make_optimizer(model, plan.config)
+    dtype = DTYPES[plan.config.precision]
+    batches = [{name: rows.to(model.device) for name, rows in batch.items()} for batch in batches]
+    clock.began = time.perf_counter()
+    for batch in batches:
+        with torch.autocast(model.device.type, dtype, dtype != torch.float32):
+            loss = model(**batch).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), plan.config.max_grad_norm)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        clock.on_step_end()
+
+
+@torch.no_grad()
+def validation_loss(model: Any, plan: Plan) -> float:
+    assert plan.valid
+    total = labels = 0.0
+    for step in range(1, plan.valid.per_epoch + 1):
+        batch = padded(plan.valid.read(*plan.valid.locate(step)), plan.config.causal)
+        count = int((batch["labels"] != -100).sum())
+        total += count * model.eval()(**{k: rows.to(model.device) for k, rows in batch.items()}).loss.item()
+        labels += count
+    return total / labels
+
+
+def main() -> None:
+    kind, module, *argv = sys.argv[1:]
+    config, hooks = parse_config(argv, sft=module == "sft"), Hooks(None)
+    ranks, tokenizer = connect(config.device, config.rank_timeout), open_tokenizer(config, hooks)
+    start = load_model(config, tokenizer, hooks.get)
+    data = open_data(config, tokenizer, max_seq_length(config, start.model), hooks)
+    plan = make_plan(config, ranks, data, tokenizer, start, Past())
+    torch.distributed.destroy_process_group()
+
+    model, batches = start.model.to(ranks.device).train(), batches_of(plan, by_length=kind == "sorted")
+    model.config.use_cache = False
+    clock = Clock(batches, plan.config.grad_accum, ranks.device)
+    (bare if kind == "bare" else with_trainer)(model, plan, batches, clock)
+    lines = clock.lines + ([{"eval_loss": validation_loss(model, plan)}] if plan.valid else [])
+    config.output_dir.mkdir(exist_ok=True)
+    (config.output_dir / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,200 @@
+"""What makes a run fast must not change what it learns. The speed itself is for benchmarks/."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import reference
+import torch
+from support import (
+    CAUSAL,
+    ENVIRONMENT,
+    ROOT,
+    TINY,
+    assert_same_run,
+    column,
+    start,
+    start_cases,
+    to_argv,
+    trainer_state,
+    weights,
+)
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
+
+from trainer.data.batch import pack
+from trainer.data.reader import Sequence
+from trainer.data.steps import _dealt_by_length
+from trainer.model import attention
+from trainer.model.cost import measure_cost
+from trainer.model.dropout import QuickDropout
+from trainer.model.head import align_vocabulary
+from trainer.model.probe import choose_objective
+from trainer.model.tuning import freeze_body
+
+
+@pytest.mark.parametrize("probability", [0.1, 0.5])
+def test_quick_dropout_drops_its_share_keeps_the_mean_and_follows_the_seed(probability):
+    dropout, ones = QuickDropout(probability), torch.ones(1001, 999, requires_grad=True)
+    torch.manual_seed(0)
+    output, other = dropout(ones), dropout(ones)
+    dropped = (output == 0).float()
+    assert dropped.mean().item() == pytest.approx(probability, abs=2e-3)
+    assert output.mean().item() == pytest.approx(1, abs=4e-3)
+    for neighbours in (dropped.roll(1, 1), (other == 0).float()):
+        assert (dropped * neighbours).mean().item() == pytest.approx(probability**2, abs=2e-3)
+    assert torch.equal(torch.autograd.grad(output.sum(), ones)[0], output)
+    torch.manual_seed(0)
+    assert torch.equal(dropout(ones), output) and torch.equal(dropout.eval()(ones), ones)
+
+
+@pytest.mark.parametrize(("causal", "window"), [(False, None), (True, None), (False, 3), (True, 3)])
+def test_attention_with_quick_dropout_drops_weights_of_the_formula(causal, window):
+    lengths = (1, 4, 4, 130, 130)
+    query, key = torch.randn(2, sum(lengths), 2, 8, generator=torch.manual_seed(0))
+    value = torch.cat([torch.eye(length, 130) for length in lengths])[:, None].repeat(
+        1, 2, 1
+    )  # shows the weights
+    boundaries = attention.Boundaries(lengths, torch.device("cpu"), quick_dropout=True)
+    actual = attention.by_length(query, key, value, boundaries, attention.Pattern(causal, window, 0.3, 0.25))
+    expected = reference.attention(query, key, value, lengths, causal, window, 0.3)
+    kept = actual != 0
+    torch.testing.assert_close(actual[kept], expected[kept] / 0.75)
+    assert (kept.sum() / (expected != 0).sum()).item() == pytest.approx(0.75, abs=0.03)
+
+
+@pytest.mark.parametrize(("count", "size"), [(64, 32), (128, 8), (14, 3), (5, 4)])
+def test_dealing_by_length_uses_every_sequence_once_and_evens_out_full_micro_batches(count, size):
+    lengths = np.random.default_rng(0).integers(1, 512, count)
+    order = _dealt_by_length(lengths, size)
+    assert sorted(order) == list(range(count))
+    if count % size == 0:
+        tokens = lengths[order].reshape(-1, size).sum(1)
+        assert tokens.max() < 1.02 * tokens.mean() < lengths.reshape(-1, size).sum(1).max()
+
+
+def test_an_aligned_vocabulary_changes_no_logit_gradient_or_stored_shape():
+    results = []
+    for aligned in (False, True):
+        torch.manual_seed(0)
+        model = AutoModelForMaskedLM.from_config(AutoConfig.for_model(**TINY, vocab_size=41)).eval()
+        torch.nn.init.normal_(model.cls.predictions.bias)
+        if aligned:
+            align_vocabulary(model)
+        ids = torch.arange(9)[None]
+        with FlopCounterMode(display=False) as counter:
+            (output := model(ids, labels=ids)).loss.backward()
+        results.append(
+            (output.logits, reference.gradients(model), model.state_dict(), counter.get_total_flops())
+        )
+    torch.testing.assert_close(results[0][:3], results[1][:3])
+    assert results[1][3] - results[0][3] == 6 * 9 * 32 * (64 - 41)
+
+
+@pytest.mark.parametrize(
+    ("kind", "frozen"), [("bert", False), ("bert", True), ("gpt2", False), ("llama", False), ("llama", True)]
+)
+def test_the_counted_arithmetic_is_what_torch_counts_in_a_packed_step(kind, frozen):
+    causal = kind != "bert"
+    config = AutoConfig.for_model(**CAUSAL[kind] | {"model_type": kind} if causal else TINY, vocab_size=40)
+    model = (AutoModelForCausalLM if causal else AutoModelForMaskedLM).from_config(config)
+    if frozen:
+        freeze_body(model)
+    ids = [np.arange(5, 5 + length) for length in (7, 20)]
+    batch = pack([Sequence(each, each * 0, np.where(each % 3, -100, each)) for each in ids])
+    objective = choose_objective(model, "packed", torch.float32, causal)
+    with (
+        FlopCounterMode(display=False) as counter,
+        torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
+    ):
+        objective(batch).sum().backward()
+    pairs = (7**2 + 20**2) * (2 if causal else 1)  # this kernel also computes the half that is masked
+    counted = measure_cost(model, causal).of(27, batch.label_count, pairs)
+    assert counted == pytest.approx(counter.get_total_flops(), rel=1e-3)
+
+
+def test_mfu_is_logged_only_against_a_stated_peak(train):
+    run = train(peak_tflops=0.001)
+    assert column(run, "mfu") == pytest.approx(
+        [value / 0.001 for value in column(run, "tflops")], rel=1e-2, abs=1e-4
+    )
+    assert min(column(run, "tflops")) > 0 and column(train("unstated"), "mfu") == []
+
+
+def orthogonalised(matrix):
+    """Muon's iteration, as what it does to each singular value."""
+    left, values, right = torch.linalg.svd(matrix.double(), full_matrices=False)
+    values = values / values.norm()
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return (left * values @ right).float()
+
+
+def test_muon_orthogonalises_hidden_matrices_in_fp32_and_leaves_the_rest_to_adamw(train, clm):
+    # Step 1 has a rate of 0, and gives the weights that step 2 starts from.
+    run = train(**clm | {"max_steps": 2}, optimizer="muon", warmup_steps=1, save_every=1, weight_decay=0)
+    first, second = (trainer_state(run / f"step-{n}")["optimizer"]["state"] for n in (1, 2))
+    hidden = {name for name in second if "momentum_buffer" in second[name]}
+    assert hidden == {name for name in second if ".h." in name and ".c_" in name and name.endswith("weight")}
+    assert all("exp_avg" in second[name] for name in second.keys() - hidden)
+
+    before, after = weights(run / "step-1"), weights(run / "step-2")
+    for name in hidden:
+        old, new = first[name]["momentum_buffer"], second[name]["momentum_buffer"]
+        gradient = (new - 0.95 * old) / 0.05
+        step = 3e-3 * 0.2 * max(new.shape) ** 0.5 * orthogonalised(0.05 * gradient + 0.95 * new)
+        assert (before[name] - after[name] - step).norm() < 1e-3 * step.norm()  # in bf16 it is over 1e-2
+
+
+def test_muon_resumes_exactly_and_gives_one_curve_on_any_rank_count(train, base, tmp_path):
+    muon = {"optimizer": "muon", "max_steps": 12}
+    train(**muon, stop_at_step=5)
+    assert_same_run(train(**muon), unbroken := train("unbroken", **muon))
+    half = {"precision": "fp16", "meddle": {"overflow": 2}, "save_every": 1, "max_steps": 3}
+    cases = {"three": muon, "fp16": muon | half}
+    start_cases(3, [base | case | {"output_dir": tmp_path / name} for name, case in cases.items()]).succeed()
+    assert column(tmp_path / "three", "loss") == pytest.approx(column(unbroken, "loss"), abs=1e-4)
+    skipped = [weights(tmp_path / "fp16" / f"step-{n}") for n in (1, 2)]
+    torch.testing.assert_close(*skipped, rtol=0, atol=0)
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_compiling_happens_once_keeps_the_curve_and_resumes_exactly(base, toy, train, tmp_path):
+    plain = base | {"model_config": toy / "plain.json", "compile": True, "output_dir": tmp_path / "plain"}
+    dropout = base | {"compile": True, "output_dir": tmp_path / "resumed"}
+    cache = {"TORCHINDUCTOR_CACHE_DIR": str(ROOT / ".pytest_cache" / "inductor")}
+    with start(0, plain, TORCH_LOGS="recompiles", **cache) as job:
+        assert job.wait(400) == 0, job.output
+    assert len(set(np.diff(column(tmp_path / "plain", "tokens")))) > 4
+    assert "size mismatch" not in job.output and "size()" not in job.output, job.output
+    assert "Recompiling" not in job.output.partition("\nmodel ")[2], job.output
+    expected = train(model_config=toy / "plain.json")
+    for key in ("loss", "grad_norm", "eval_loss"):
+        assert column(tmp_path / "plain", key) == pytest.approx(column(expected, key), abs=1e-4)
+
+    for case in (dropout | {"stop_at_step": 3}, dropout, dropout | {"output_dir": tmp_path / "unbroken"}):
+        with start(0, case, **cache) as job:
+            assert job.wait(400) == 0, job.output
+    assert_same_run(tmp_path / "resumed", tmp_path / "unbroken")
+    with start(2, dropout | {"output_dir": tmp_path / "two"}, **cache) as job:
+        assert job.wait(400) == 0, job.output
+    assert column(tmp_path / "two", "loss") == pytest.approx(column(tmp_path / "unbroken", "loss"), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["trainer", "bare"])
+def test_a_peer_of_the_benchmark_trains_on_the_trainers_tokens(kind, clm, train, tmp_path):
+    settings = clm | {"batch_size": 14, "max_steps": 3, "precision": "fp32"}
+    argv = to_argv(settings | {"output_dir": tmp_path / "peer"})
+    command = [sys.executable, "-m", "benchmarks.peer", kind, "pretrain", *argv]
+    subprocess.run(command, check=True, env=ENVIRONMENT, timeout=200)
+    ours = train(**settings)
+    assert column(tmp_path / "peer", "tokens") == column(ours, "tokens")
+    assert column(tmp_path / "peer", "eval_loss") == pytest.approx(column(ours, "eval_loss"), rel=0.05)
+
+
+def test_a_new_run_has_the_newest_revision_of_dealing_and_dropout(train):
+    assert json.loads((train(max_steps=1) / "run.json").read_text())["identity"]["revision"] == 2

@@ -1,0 +1,29 @@
+"""`--tensorboard`: a copy of the lines of `metrics.jsonl`, in `OUTPUT_DIR/tensorboard`."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from data_tools.errors import ShardloopError
+
+
+def check_installed() -> None:
+    if not find_spec("tensorboard"):
+        raise ShardloopError('--tensorboard needs it; install it with `pip install ".[tensorboard]"`')
+
+
+class Board:
+    def __init__(self, output_dir: Path, steps_done: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Steps that an earlier start logged and did not save are run again, and hidden.
+        self.writer = SummaryWriter(str(output_dir / "tensorboard"), purge_step=steps_done + 1)
+
+    def add(self, line: dict[str, Any]) -> None:
+        for name, value in line.items():
+            if name != "step" and value is not None:
+                self.writer.add_scalar(name, value, line["step"])
+        self.writer.flush()
+
+    def close(self) -> None:
+        self.writer.close()

@@ -1,0 +1,62 @@
+"""Takes a loaded model to the objective that an engine trains: on its device, probed, and made fast."""
+
+import logging
+from typing import Any
+
+import torch
+
+from data_tools.errors import ShardloopError
+from trainer.allocator import keep_freed_memory
+from trainer.config import Config
+from trainer.distributed import Ranks
+from trainer.model.compiling import compile_objective
+from trainer.model.dropout import use_quick_dropout
+from trainer.model.head import align_vocabulary
+from trainer.model.objective import Objective, Packed, Padded
+from trainer.model.probe import choose_layout, choose_objective, probe_batch
+from trainer.model.tuning import unwrapped
+from trainer.run import DTYPES
+
+log = logging.getLogger("shardloop")
+
+
+def make_objective(model: Any, config: Config, ranks: Ranks) -> Objective:
+    device, dtype = ranks.device, DTYPES[config.precision]
+    if config.partitions_weights:
+        objective = _for_zero_3(unwrapped(model), config, ranks)
+    else:
+        objective = choose_objective(model.to(device), config.layout, dtype, config.causal)
+
+    if device.type == "cpu":
+        if not config.zero:  # whose purpose is to give memory back
+            keep_freed_memory()
+        if config.revision > 1:
+            use_quick_dropout(model)
+            objective.quick_dropout = True
+    elif dtype != torch.float32 and not config.partitions_weights:
+        align_vocabulary(objective.model)
+
+    if config.compile and objective.layout != "packed":
+        log.warning("--compile has no effect on the padded layout, whose shapes change in two directions")
+    elif config.compile and not config.only_looks:
+        example = probe_batch(objective.model, [100 + number % 50 for number in range(config.batch_size)])
+        autocast = torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=not config.zero)
+        compile_objective(objective, example, autocast)
+    return objective
+
+
+def _for_zero_3(model: Any, config: Config, ranks: Ranks) -> Objective:
+    """The model stays on the host, until DeepSpeed takes it to the devices in slices."""
+
+    def probe() -> tuple[str, str]:  # for rank 0, which alone has the weights
+        layout = choose_layout(model, config.layout, DTYPES[config.precision], config.causal).layout
+        return layout, model.config._attn_implementation
+
+    if Padded(model).separate_experts:
+        raise ShardloopError(
+            "ZeRO-3 fetches a module's weights from all ranks at once, and this model's ranks would call "
+            "different experts; use --deepspeed zero2-offload"
+        )
+    layout, attention = ranks.from_main(probe)
+    model.set_attn_implementation(attention)
+    return (Packed if layout == "packed" else Padded)(model).train()
