@@ -6,7 +6,7 @@ from support import ROOT
 
 LAYERS = [
     ["sft"],
-    ["pretrain", "sample"],
+    ["pretrain", "sample", "plot"],
     ["loop"],
     ["saving", "show", "folder"],
     ["plan"],

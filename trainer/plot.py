@@ -1,0 +1,162 @@
+"""Draws the curves of one or more runs: `python -m trainer.plot run-a run-b --output curves.png`.
+
+It reads the `metrics.jsonl` that metrics.py writes, also while the run goes on, and does not import torch.
+"""
+
+import argparse
+import json
+import math
+import os
+import sys
+from dataclasses import dataclass
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+from data_tools.errors import ShardloopError, exit_status, import_extra
+
+Curve = dict[int, float]  # by step; NaN where the run had no finite value
+PANELS = {
+    "loss": "Training loss",
+    "eval_loss": "Validation loss",
+    "lr": "Learning rate",
+    "grad_norm": "Gradient norm, before clipping",
+    "tokens_per_s": "Tokens a second",
+}
+FORMATS = ("png", "svg", "pdf")
+_LINE_STYLES = ("-", "--", ":", "-.")
+_FEW_POINTS = 30
+
+
+@dataclass(frozen=True)
+class History:
+    name: str
+    curves: dict[str, Curve]  # by key of PANELS; one without a finite value is left out
+
+
+def read_curves(source: Path) -> dict[str, Curve]:
+    """`source` is a run's folder, or its metrics file."""
+    path = source / "metrics.jsonl" if source.is_dir() else source
+    if not path.exists():
+        raise ShardloopError(f"{path} does not exist; name the --output_dir of a run that has started")
+    curves: dict[str, Curve] = {key: {} for key in PANELS}
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for number, text in enumerate(file, 1):
+            if not text.strip():
+                continue
+            try:
+                line = json.loads(text)
+            except (ValueError, RecursionError):
+                if text.startswith("{") and not text.endswith("\n"):
+                    break  # the run is writing this line, or was killed in it
+                line = None
+            if not isinstance(line, dict) or type(line.get("step")) is not int:
+                raise ShardloopError(
+                    f'{path}:{number}: not a JSON object with a whole "step", in UTF-8; name a run\'s '
+                    "folder, or mend that line"
+                )
+            for key in line.keys() & PANELS.keys():
+                curves[key][line["step"]] = _number(line[key], f'{path}:{number}: "{key}"')
+    found = {key: dict(sorted(c.items())) for key, c in curves.items() if any(map(math.isfinite, c.values()))}
+    if not found:
+        raise ShardloopError(f"{path} has nothing to draw yet; a run adds a line every --log_every steps")
+    return found
+
+
+def _number(value: object, where: str) -> float:
+    if value is None:
+        return math.nan
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise ShardloopError(f"{where} is {json.dumps(value)[:40]}, and must be a number; mend that line")
+    return float(value) if abs(value) <= sys.float_info.max else math.nan
+
+
+def read_histories(sources: list[Path]) -> list[History]:
+    """Each is named by its folder, with as much of the path as tells the runs apart."""
+    paths = [Path(os.path.abspath(source)) for source in sources]
+    places = [path.parent if path.name == "metrics.jsonl" else path for path in paths]
+    common = os.path.commonpath([place.parent for place in places])
+    by_name = {str(place.relative_to(common)): source for place, source in zip(places, sources, strict=True)}
+    return [History(name, read_curves(source)) for name, source in by_name.items()]
+
+
+def new_figure(width: float, height: float) -> Any:
+    """In inches. Without pyplot, so that no display is needed."""
+    import_extra("matplotlib", "plot", "this draws a picture")
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(width, height), dpi=100, layout="constrained")
+
+
+def tidy(axes: Any, title: str) -> None:
+    axes.set_title(title, loc="left", fontsize=11)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    axes.locator_params(axis="x", integer=True, nbins=6)
+
+
+def draw(histories: list[History]) -> Any:
+    """The losses above, and the rest below. A panel that no run has is left out."""
+    keys = [key for key in PANELS if any(key in history.curves for history in histories)]
+    rows = [row for row in ([k for k in keys if "loss" in k], [k for k in keys if "loss" not in k]) if row]
+    figure = new_figure(12, 3.6 * len(rows))
+    # Six columns, which one, two or three panels share evenly.
+    panels = figure.subplot_mosaic([[key for key in row for _ in range(6 // len(row))] for row in rows])
+    last_step = max(max(curve) for history in histories for curve in history.curves.values())
+
+    handles = {}
+    for key, axes in panels.items():
+        tidy(axes, PANELS[key])
+        for number, history in enumerate(histories):
+            if curve := history.curves.get(key):
+                # Equal runs lie on each other, so they differ in their dashes as well as in colour.
+                style = {"color": f"C{number % 10}", "linestyle": _LINE_STYLES[number % 4], "linewidth": 1.3}
+                marker = "o" if sum(map(math.isfinite, curve.values())) <= _FEW_POINTS else ""
+                (handles[number],) = axes.plot(
+                    *zip(*curve.items(), strict=True), marker=marker, ms=3, **style
+                )
+        axes.set(xlabel="step", xlim=(0, 1.02 * max(last_step, 1)))
+        values = [value for history in histories for value in history.curves.get(key, {}).values()]
+        if key == "grad_norm" and _spans_decades(values):
+            axes.set_yscale("log")  # or one spike would flatten all the rest
+        elif "loss" not in key:
+            axes.set_ylim(0, 1.05 * max(filter(math.isfinite, values)) or 1)
+
+    names = [histories[number].name.replace("$", r"\$") for number in sorted(handles)]  # $ would open math
+    columns = max(1, min(len(names), 130 // (8 + max(map(len, names)))))
+    lines = [handles[number] for number in sorted(handles)]
+    figure.legend(lines, names, loc="outside upper center", ncols=columns, frameon=False)
+    return figure
+
+
+def _spans_decades(values: list[float]) -> bool:
+    positive = [value for value in values if value > 0]
+    return bool(positive) and max(positive) > 20 * min(positive)
+
+
+def save(figure: Any, path: Path) -> None:
+    figure.savefig(picture := BytesIO(), format=path.suffix[1:].lower())  # a failure leaves the old one whole
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(picture.getvalue())
+
+
+def plot(sources: list[Path], output: Path) -> None:
+    if output.suffix[1:].lower() not in FORMATS:
+        raise ShardloopError(f"--output {output}: name a file that ends in .png, .svg or .pdf")
+    save(draw(read_histories(sources)), output)
+    print(f"wrote {output}")
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m trainer.plot",
+        description="Draws loss, validation loss, learning rate, gradient norm and speed, by step.",
+    )
+    parser.add_argument("runs", nargs="+", type=Path, metavar="OUTPUT_DIR", help="or its metrics.jsonl")
+    parser.add_argument("--output", type=Path, required=True, metavar="FILE", help="a .png, .svg or .pdf")
+    args = parser.parse_args(argv)
+    return exit_status(lambda: plot(args.runs, args.output))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
