@@ -6,6 +6,7 @@ docs/checkpoint-format.md is the specification.
 
 import re
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -74,10 +75,22 @@ def write_model(folder: Path, model: Any, tokenizer: Any, carried: dict[str, tor
         model.save_pretrained(folder, save_embedding_layers=False)  # "auto" would ask the hub
         (folder / "README.md").unlink(missing_ok=True)  # an empty form
     else:
-        model.save_pretrained(folder, state_dict=model.state_dict() | carried)
+        with _deepspeed_hidden():
+            model.save_pretrained(folder, state_dict=model.state_dict() | carried)
     tokenizer.save_pretrained(folder)
     for weights in folder.glob("*.safetensors"):  # written for their owner alone, whatever the umask
         shutil.copymode(folder / "tokenizer_config.json", weights)
+
+
+@contextmanager
+def _deepspeed_hidden() -> Iterator[None]:
+    """transformers imports it to save a model, if it is installed. That takes seconds, and can fail."""
+    unused = sys.modules.setdefault("deepspeed", None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if unused:
+            del sys.modules["deepspeed"]
 
 
 def write_state(folder: Path, checkpoint: Checkpoint, state: dict[str, Any]) -> None:

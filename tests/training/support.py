@@ -239,10 +239,10 @@ def start(ranks, settings, **environment):
     return Process([*launcher, "-m", module, *to_argv(settings)], log, **environment)
 
 
-def start_cases(ranks, cases):
+def start_cases(ranks, cases, **environment):
     """Many runs in one torchrun job. A case is settings, with a `meddle` entry for job.py if wanted."""
     listing = [
         {"meddle": case.get("meddle", {}), "sft": "sft" in case, "argv": to_argv(case)} for case in cases
     ]
     stem = f"{cases[0]['output_dir']}.{time.monotonic_ns()}"
-    return Process([*torchrun(ranks), JOB, write_json(f"{stem}.json", listing)], f"{stem}.log")
+    return Process([*torchrun(ranks), JOB, write_json(f"{stem}.json", listing)], f"{stem}.log", **environment)

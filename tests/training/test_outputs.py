@@ -3,10 +3,14 @@
 import json
 import math
 import re
+import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
 from support import (
+    ENVIRONMENT,
     column,
     history,
     masked_records,
@@ -178,3 +182,21 @@ def test_a_run_that_cannot_be_what_was_meant_says_so(train, tmp_path, capsys):
     ):
         train(f"run-{number}", max_steps=1, **changes)
         assert note in capsys.readouterr().err
+
+
+def test_tensorboard_shows_each_step_once_after_a_resume(train):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    shutil.rmtree(train(tensorboard=True, stop_at_step=5, save_every=3) / "step-5")  # as if killed
+    run = train(tensorboard=True)
+    board = events.EventAccumulator(str(run / "tensorboard")).Reload()
+    assert [event.step for event in board.Scalars("loss")] == list(range(1, 9))
+    for key in ("loss", "eval_loss"):
+        assert [event.value for event in board.Scalars(key)] == pytest.approx(column(run, key))
+
+
+@pytest.mark.parametrize("module", ["trainer.pretrain", "trainer.sft"])
+def test_help_comes_in_groups_without_loading_torch(module):
+    command = [sys.executable, "-X", "importtime", "-m", module, "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True, env=ENVIRONMENT)
+    assert f"-m {module}" in result.stdout and "\noptimiser:\n" in result.stdout
+    assert "argparse" in result.stderr and "torch" not in result.stderr

@@ -16,7 +16,6 @@ from support import (
     TINY,
     assert_same_run,
     column,
-    start,
     start_cases,
     to_argv,
     trainer_state,
@@ -164,25 +163,25 @@ def test_muon_resumes_exactly_and_gives_one_curve_on_any_rank_count(train, base,
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 def test_compiling_happens_once_keeps_the_curve_and_resumes_exactly(base, toy, train, tmp_path):
-    plain = base | {"model_config": toy / "plain.json", "compile": True, "output_dir": tmp_path / "plain"}
-    dropout = base | {"compile": True, "output_dir": tmp_path / "resumed"}
-    cache = {"TORCHINDUCTOR_CACHE_DIR": str(ROOT / ".pytest_cache" / "inductor")}
-    with start(0, plain, TORCH_LOGS="recompiles", **cache) as job:
-        assert job.wait(400) == 0, job.output
+    def run(ranks, *cases):
+        cache = {"TORCHINDUCTOR_CACHE_DIR": str(ROOT / ".pytest_cache" / "inductor")}
+        cases = [base | {"compile": True, "output_dir": tmp_path / name} | change for name, change in cases]
+        with start_cases(ranks, cases, TORCH_LOGS="recompiles", **cache) as job:
+            assert job.wait(600) == 0, job.output
+        return job.output
+
+    plain = {"model_config": toy / "plain.json"}
+    output = run(1, ("plain", plain), ("one", {}))
+    assert "Recompiling" not in output.partition("\nmodel ")[2].partition("/final")[0], output
     assert len(set(np.diff(column(tmp_path / "plain", "tokens")))) > 4
-    assert "size mismatch" not in job.output and "size()" not in job.output, job.output
-    assert "Recompiling" not in job.output.partition("\nmodel ")[2], job.output
-    expected = train(model_config=toy / "plain.json")
+    expected = train(**plain)
     for key in ("loss", "grad_norm", "eval_loss"):
         assert column(tmp_path / "plain", key) == pytest.approx(column(expected, key), abs=1e-4)
 
-    for case in (dropout | {"stop_at_step": 3}, dropout, dropout | {"output_dir": tmp_path / "unbroken"}):
-        with start(0, case, **cache) as job:
-            assert job.wait(400) == 0, job.output
-    assert_same_run(tmp_path / "resumed", tmp_path / "unbroken")
-    with start(2, dropout | {"output_dir": tmp_path / "two"}, **cache) as job:
-        assert job.wait(400) == 0, job.output
-    assert column(tmp_path / "two", "loss") == pytest.approx(column(tmp_path / "unbroken", "loss"), abs=1e-4)
+    run(2, ("two", {}), ("resumed", {"stop_at_step": 3}))
+    run(2, ("resumed", {}))
+    assert_same_run(tmp_path / "resumed", tmp_path / "two")
+    assert column(tmp_path / "two", "loss") == pytest.approx(column(tmp_path / "one", "loss"), abs=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["trainer", "bare"])

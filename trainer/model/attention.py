@@ -135,7 +135,9 @@ def packed_attention(
         kernel = by_length
     else:
         kernel = jagged if _suits_flash(query, boundaries, pattern) else dense
-    return kernel(query, key, value, boundaries, pattern)[None], None  # (1, tokens, heads, head size)
+    output = kernel(query, key, value, boundaries, pattern).contiguous()
+    # (1, tokens, heads, head size). With a tracked view, compiled code would depend on the shape behind it.
+    return torch.ops.aten._unsafe_view(output, (1, *output.shape)), None
 
 
 # Three kernels with one result. Each takes and returns (tokens, heads, head size).

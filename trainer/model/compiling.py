@@ -25,6 +25,7 @@ def compile_objective(objective: Objective, example: Batch, autocast: torch.auto
     import torch.fx.experimental._config
 
     torch._dynamo.config.optimize_ddp = False  # it cuts a whole model's graph at DDP's buckets
+    torch._dynamo.config.recompile_limit = 32  # a decorator of transformers counts once for all its uses
     torch._dynamo.config.specialize_float = True
     torch.fx.experimental._config.use_duck_shape = False  # sizes that are equal by chance stay apart
 
