@@ -1,0 +1,44 @@
+"""Lesson 2: clipping a gradient that is still scaled.
+
+The scaler has multiplied the gradient by 65,536. Clipped to 1 in those units and unscaled afterwards, it has
+the norm 1 / 65,536 at every step. SGD stands still. Adam divides by the gradient's own size, which hides most
+of the harm, and so the bug. The arithmetic here is fp32, since the fault is in the order alone.
+"""
+
+import torch
+import toy
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_norm_
+
+
+def train(kind: type, lr: float, broken: bool) -> tuple[float, float, float]:
+    """Returns the last step's logged norm, the norm that its optimiser got, and the validation loss."""
+    model = DistributedDataParallel(toy.Model())
+    optimizer, scaler = kind(model.parameters(), lr), torch.amp.GradScaler("cpu")
+    for step in range(60):
+        records = toy.records_of_step(step)
+        optimizer.zero_grad()
+        scaler.scale(model(toy.my_share(records)) * toy.RANKS / toy.label_count(records)).backward()
+        if not broken:
+            scaler.unscale_(optimizer)
+        logged = clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)  # unscales, unless that has been done
+        scaler.update()
+    return logged.item(), toy.gradient(model).norm().item(), toy.mean_loss(model.module)
+
+
+def lesson() -> toy.Table:
+    table = {}
+    for way, broken in (("unscale, then clip", False), ("clip, then unscale", True)):
+        logged, applied, adam_loss = train(torch.optim.AdamW, 3e-3, broken)
+        table[way] = {
+            "logged norm": logged,
+            "applied norm": applied,
+            "loss with SGD": train(torch.optim.SGD, 1.0, broken)[2],
+            "loss with AdamW": adam_loss,
+        }
+    return table
+
+
+if __name__ == "__main__":
+    toy.run(lesson)
