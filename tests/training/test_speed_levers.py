@@ -143,8 +143,8 @@ def test_muon_orthogonalises_hidden_matrices_in_fp32_and_leaves_the_rest_to_adam
     before, after = weights(run / "step-1"), weights(run / "step-2")
     for name in hidden:
         old, new = first[name]["momentum_buffer"], second[name]["momentum_buffer"]
-        gradient = (new - 0.95 * old) / 0.05
-        step = 3e-3 * 0.2 * max(new.shape) ** 0.5 * orthogonalised(0.05 * gradient + 0.95 * new)
+        gradient = (new - 0.9 * old) / 0.1
+        step = 3e-3 * 0.2 * max(new.shape) ** 0.5 * orthogonalised(0.1 * gradient + 0.9 * new)
         assert (before[name] - after[name] - step).norm() < 1e-3 * step.norm()  # in bf16 it is over 1e-2
 
 
