@@ -121,12 +121,22 @@ def draw(histories: list[History]) -> Any:
             axes.set_yscale("log")  # or one spike would flatten all the rest
         elif "loss" not in key:
             axes.set_ylim(0, 1.05 * max(filter(math.isfinite, values)) or 1)
+    if {"loss", "eval_loss"} <= panels.keys() and all(
+        len(h.curves.get("eval_loss", {})) < 2 for h in histories
+    ):
+        _same_height(panels["loss"], panels["eval_loss"])  # lone points would blow any difference up
 
     names = [histories[number].name.replace("$", r"\$") for number in sorted(handles)]  # $ would open math
     columns = max(1, min(len(names), 130 // (8 + max(map(len, names)))))
     lines = [handles[number] for number in sorted(handles)]
     figure.legend(lines, names, loc="outside upper center", ncols=columns, frameon=False)
     return figure
+
+
+def _same_height(*panels: Any) -> None:
+    limits = [limit for axes in panels for limit in axes.get_ylim()]
+    for axes in panels:
+        axes.set_ylim(min(limits), max(limits))
 
 
 def _spans_decades(values: list[float]) -> bool:

@@ -51,6 +51,13 @@ def test_a_run_keeps_its_colour_where_another_has_no_curve(tmp_path):
     assert [text.get_text() for text in figure.legends[0].texts] == ["a/run", "b/run"]
 
 
+def test_a_lone_validation_is_drawn_on_the_scale_of_the_training_loss(tmp_path):
+    lines = [{"step": 1, "loss": 7}, {"step": 2, "loss": 5}, {"step": 2, "eval_loss": 4}]
+    training, validation = panels(run_folder(tmp_path / "run", lines))[0].values()
+    low, high = validation.get_ylim()
+    assert low < 4 and high > 7 and training.get_ylim() == (low, high)
+
+
 def test_an_overflow_leaves_a_gap_and_a_spike_gets_a_log_scale(tmp_path):
     lines = [{"step": step, "grad_norm": norm} for step, norm in enumerate([1, None, 900, 2], 1)]
     (axes,) = panels(run_folder(tmp_path / "run", lines))[0].values()
