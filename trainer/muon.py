@@ -34,7 +34,9 @@ class MuonWithAdamW(Optimizer):
         # Scaled to the size of AdamW's updates, both take one rate. That scale is also the same for a
         # matrix and its transpose, as GPT-2 stores it, which torch's default is not.
         named: Any = list(matrices.items())
-        self.muon = Muon(named, config.lr, config.weight_decay, config.betas[0], adjust_lr_fn="match_rms_adamw")
+        self.muon = Muon(
+            named, config.lr, config.weight_decay, config.betas[0], adjust_lr_fn="match_rms_adamw"
+        )
         self.adamw, self.in_bf16 = adamw, config.precision == "bf16"
         super().__init__([*self.muon.param_groups, *(adamw.param_groups if adamw else ())], {})
 

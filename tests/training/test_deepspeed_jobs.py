@@ -1,6 +1,7 @@
 """DeepSpeed as users meet it: their files and hooks, its launcher, a kill, and no compiler."""
 
 import json
+import re
 import shutil
 import socket
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import Process, column, saved_steps, start_cases, to_argv, weights, write_json
+from support import TINY, Process, column, saved_steps, start_cases, to_argv, weights, write_json
 
 pytestmark = [
     pytest.mark.skipif(not find_spec("deepspeed"), reason="DeepSpeed is not installed"),
@@ -73,6 +74,30 @@ def test_hooks_give_the_settings_and_an_optimiser_whose_state_is_saved(base, tra
         assert record(run)["zero_optimization"]["stage"] == stage
         assert column(run, "lr") == [0.5, 0.5, 0.25, 0.25, 0.125, 0.125, 0.0625, 0.0625]
         torch.testing.assert_close(weights(run / "final"), weights(expected / "final"), rtol=0, atol=1e-5)
+
+
+WATCH = """
+def before_train(run):
+    weights, run.most = list(run.model.parameters()), 0
+
+    def count(*_):
+        run.most = max(run.most, sum(p.numel() for p in weights) / sum(p.ds_numel for p in weights))
+
+    for module in run.model.modules():
+        module.register_forward_hook(count)
+
+def after_train(run):
+    print(f"rank {run.ranks.rank} held {run.most:.3f}")
+"""
+
+
+def test_under_zero3_no_rank_gathers_the_whole_model(base, tmp_path):
+    (hooks := tmp_path / "hooks.py").write_text(WATCH)
+    deep = write_json(tmp_path / "deep.json", TINY | {"num_hidden_layers": 12, "intermediate_size": 128})
+    case = {"hooks": hooks, "model_config": deep, "max_steps": 3, "batch_size": 7, "deepspeed": "zero3"}
+    output = start_cases(2, [base | case | {"output_dir": tmp_path / "out"}]).succeed()
+    shares = [float(share) for share in re.findall(r"rank \d held (\d.\d+)", output)]
+    assert len(shares) == 2 and 0 < max(shares) < 0.35
 
 
 def test_a_kill_during_a_save_loses_nothing_and_its_launcher_continues_without_a_compiler(

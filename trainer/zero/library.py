@@ -128,6 +128,7 @@ def _filled_in(zero: Zero, model: Any) -> dict[str, Any]:
         "reduce_bucket_size": bucket,
         "stage3_prefetch_bucket_size": int(0.9 * width**2),
         "stage3_param_persistence_threshold": 10 * width,
+        "stage3_max_live_parameters": 24 * width**2,  # about two layers
     }
     filled = {key: auto.get(key) if value == "auto" else value for key, value in zero.sharding.items()}
     filled = {key: value for key, value in filled.items() if value is not None}

@@ -100,8 +100,9 @@ def _preset(stage: int, offload: bool) -> dict[str, Any]:
     )
     if stage == 3:
         sharding |= {"stage3_prefetch_bucket_size": "auto", "stage3_param_persistence_threshold": "auto"}
-        # By default a layer is kept for the backward pass if fewer than 1e9 weights come between.
-        sharding |= {"stage3_max_reuse_distance": 0} | ({"offload_param": _CPU} if offload else {})
+        # DeepSpeed's defaults fetch ahead, and keep for the backward pass, up to 1e9 weights: a whole model.
+        sharding |= {"stage3_max_live_parameters": "auto", "stage3_max_reuse_distance": 0}
+        sharding |= {"offload_param": _CPU} if offload else {}
     return sharding
 
 
