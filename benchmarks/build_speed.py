@@ -7,11 +7,12 @@ import argparse
 import json
 import os
 import shutil
-import statistics
 import tempfile
 import time
 from itertools import cycle
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks.harness import describe_machine, flags, python
 from benchmarks.usage import Usage, measure
@@ -31,27 +32,32 @@ def write_corpus(source: Path, path: Path, megabytes: int) -> Path:
     return path
 
 
+def clocks() -> np.ndarray:
+    """The time on the clock, and the CPU time of this process and of its children that have ended."""
+    return np.array([time.perf_counter(), sum(os.times()[:4])])
+
+
 def contend(name: str, corpus: Path, tokenizer_dir: str, scratch: Path) -> None:
-    """Prints the seconds of its work, without imports and loading the tokenizer, and its token count."""
+    """Prints the `clocks` of its work, without imports and loading the tokenizer, and its token count."""
     tokenizer = load_tokenizer(tokenizer_dir)
     if name == "bare":  # the texts are in memory before the clock starts, and nothing is written
         texts = [json.loads(line)["text"] for line in corpus.read_bytes().splitlines()]
-        encode, began = tokenizer.backend_tokenizer.encode_batch_fast, time.perf_counter()
+        encode, began = tokenizer.backend_tokenizer.encode_batch_fast, clocks()
         batches = (texts[start : start + _BATCH] for start in range(0, len(texts), _BATCH))
         tokens = sum(sum(map(len, encode(batch, add_special_tokens=False))) for batch in batches)
-        seconds = time.perf_counter() - began
+        seconds = clocks() - began
     elif name == "build":
         from data_tools.build import BuildOptions, build
         from data_tools.readers import Corpus
 
-        began = time.perf_counter()
+        began = clocks()
         build(Corpus([corpus], BuildOptions()), tokenizer, tokenizer_dir, scratch, BuildOptions())
-        seconds, tokens = time.perf_counter() - began, load_index(scratch).tokens
+        seconds, tokens = clocks() - began, load_index(scratch).tokens
     else:
         import datasets
 
         plain = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
-        began = time.perf_counter()
+        began = clocks()
         rows = datasets.Dataset.from_json(str(corpus), cache_dir=str(scratch))
         rows = rows.map(
             lambda batch: tokenizer(batch["text"], **plain),
@@ -59,36 +65,33 @@ def contend(name: str, corpus: Path, tokenizer_dir: str, scratch: Path) -> None:
             remove_columns=rows.column_names,
             num_proc=cores() if name == "datasets-processes" else None,
         )
-        seconds = time.perf_counter() - began
+        seconds = clocks() - began
         tokens = sum(len(chunk.flatten()) for chunk in rows.data["input_ids"].chunks)
-    print(json.dumps([seconds, tokens]))
+    print(json.dumps([seconds.tolist(), tokens]))
 
 
 def compare(corpus: Path, tokenizer_dir: str, scratch: Path, rounds: int) -> None:
     names = ["bare", "build", "datasets-threads", "datasets-processes"]
-    runs: dict[str, list[tuple[float, Usage]]] = {name: [] for name in names}
+    runs: dict[str, list[list[float]]] = {name: [] for name in names}
     counts = set()
     for _ in range(rounds):
         for name in names:
             settings = flags(tokenizer_dir=tokenizer_dir, contender=name, scratch=scratch)
             usage = measure(python("-m", __spec__.name, corpus, *settings))
             seconds, tokens = json.loads(usage.output.splitlines()[-1])
-            runs[name].append((seconds, usage))
+            runs[name].append([*seconds, usage.wall])
             counts.add(tokens)
             shutil.rmtree(scratch, ignore_errors=True)
     [tokens] = counts  # all must agree
     print(f"{tokens:,} tokens; medians of {rounds} rounds, and speed over bare's in the same round")
     for name in names:
-        pairs = list(zip(runs["bare"], runs[name], strict=True))
-        work = [bare[0] / own[0] for bare, own in pairs]
-        seconds, wall, cpu = map(
-            statistics.median, zip(*((s, u.wall, u.cpu) for s, u in runs[name]), strict=True)
-        )
-        whole = statistics.median(bare[1].wall / own[1].wall for bare, own in pairs)
-        print(
-            f"{name:19} work {seconds:5.1f} s, ratio {statistics.median(work):.2f} ({min(work):.2f} to "
-            f"{max(work):.2f}); whole process {wall:5.1f} s, ratio {whole:.2f}, CPU {cpu:5.1f} s"
-        )
+        own, parts = np.array(runs[name]), []  # (rounds, 3)
+        for what, times, ratios in zip(
+            ("work", "its CPU", "process"), own.T, (runs["bare"] / own).T, strict=True
+        ):
+            spread = f"{ratios.min():.2f} to {ratios.max():.2f}"
+            parts.append(f"{what} {np.median(times):5.1f} s, ratio {np.median(ratios):.2f} ({spread})")
+        print(f"{name:19}", "; ".join(parts))
 
 
 def scale(source: Path, tokenizer_dir: str, folder: Path, megabytes: int) -> None:

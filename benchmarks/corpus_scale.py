@@ -47,18 +47,20 @@ def train(folder: Path, settings: list[str], records: int, shards: int, rounds: 
         own = flags(shards_index=indexes[size].path, output_dir=folder / "run", max_steps=40, log_every=1)
         usage = measure(python("-m", "trainer.pretrain", *settings, *own))
         first, *_, last = read_metrics(folder / "run")
-        runs[size].append((usage.wall - last["elapsed"] + first["elapsed"], usage.largest, usage.memory))
+        start_up = usage.wall - last["elapsed"] + first["elapsed"]
+        runs[size].append((start_up, usage.cpu, usage.largest, usage.memory))
         shutil.rmtree(folder / "run")
 
     base = [median(values) for values in zip(*runs[sizes[0]], strict=True)]
     for size in sizes:
-        seconds, largest, total = (median(values) for values in zip(*runs[size], strict=True))
+        seconds, cpu, largest, total = (median(values) for values in zip(*runs[size], strict=True))
         line = (
             f"{size[0]:>11,} records in {size[1]:>6,} shards: start-up {seconds:.2f} s "
-            f"({seconds / base[0] - 1:+.0%}), rank {largest / 1e6:.0f} MB, with workers {total / 1e6:.0f} MB"
+            f"({seconds / base[0] - 1:+.0%}), the run's CPU time {cpu:.2f} s ({cpu / base[1] - 1:+.0%}), "
+            f"rank {largest / 1e6:.0f} MB, with workers {total / 1e6:.0f} MB"
         )
         if added := size[0] - records:
-            line += f"; bytes a record: {(largest - base[1]) / added:.2f} and {(total - base[2]) / added:.2f}"
+            line += f"; bytes a record: {(largest - base[2]) / added:.2f} and {(total - base[3]) / added:.2f}"
         print(line)
 
 
@@ -66,13 +68,13 @@ def order_only(folder: Path, records: int, shards: int) -> None:
     from trainer.data.order import Order
 
     path = repeated(load_index(folder / "shards"), folder / "large", records, shards).path
-    before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
     order = Order(open_index(path, folder), lambda lengths: -(-lengths // 510), 42, 10_000)
-    opened = time.perf_counter()
+    opened = time.process_time()
     order.sequences(1, order.size // 2, order.size // 2 + 64)
-    shuffled, grown = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    shuffled, grown = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     print(
-        f"{records:,} records in {shards:,} shards: {opened - began:.1f} s to read the tables, "
+        f"{records:,} records in {shards:,} shards: {opened - began:.1f} s of CPU to read the tables, "
         f"{shuffled - opened:.1f} s to shuffle an epoch, {1024 * grown / 1e6:,.0f} MB at the peak"
     )
 
@@ -84,6 +86,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--order_only", type=int, metavar="N")
     args, training = parser.parse_known_args()  # the other flags are for the trainer
+    os.environ["OMP_NUM_THREADS"] = "1"  # on a busy machine, threads that wait for each other swamp the rest
     print(describe_machine())
     with tempfile.TemporaryDirectory() as name:
         settings = toy_setup(Path(name), 10_000, hidden_size=16)
