@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,6 +27,7 @@ class Contest:
     steps: int  # that are timed; 0 times each contender's whole recipe
     warmup: int = 1
     module: str = "pretrain"
+    must_reach: float = math.inf  # our validation loss
 
 
 OURS, TRAINER, SORTED = (
@@ -53,7 +55,12 @@ def on_a_cpu(args: argparse.Namespace, folder: Path) -> dict[str, Contest]:
         "full": Contest(full + one + flags(batch_size=8), [OURS, TRAINER], 2),
         "chat": Contest(chat + one, [OURS, TRAINER], 3, module="sft"),
         "step": Contest(nanogpt + flags(valid_fraction=0), [OURS, Contender("bare loop", "bare")], 300, 20),
-        "loss": Contest([], [Contender("shardloop", flags=fast), Contender("bare loop", "bare", nanogpt)], 0),
+        "loss": Contest(
+            [],
+            [Contender("shardloop", flags=fast), Contender("bare loop", "bare", nanogpt)],
+            0,
+            must_reach=1.88,
+        ),
         "ranks": Contest(
             natural + flags(global_batch_size=64, batch_size=32),
             [Contender("2 ranks", ranks=2), Contender("1 rank", ranks=1)],
@@ -67,9 +74,16 @@ def on_a_gpu(args: argparse.Namespace, folder: Path) -> dict[str, Contest]:
     (folder / "gpt2.json").write_text(json.dumps({"model_type": "gpt2", "n_positions": 1024}))
     gpt2 = flags(task="clm", train_file=args.text, tokenizer_dir=args.gpt2_tokenizer, documents="line")
     gpt2 += flags(model_config=folder / "gpt2.json", batch_size=32, grad_accum=1)
-    both = [OURS, Contender("shardloop, compiled", flags=["--compile"]), TRAINER]
+    ours = [OURS, Contender("shardloop, compiled", flags=["--compile"])]
+    compiled = Contender("Trainer, compiled", "trainer", ["--compile"])  # where the shapes let it
     return {
-        f"{name}-{precision}": Contest(settings + flags(precision=precision), both, steps, warmup=10)
+        f"{name}-{precision}": Contest(
+            settings + flags(precision=precision), [*ours, TRAINER, best], steps, warmup=10
+        )
         for precision in ("bf16", "fp16")
-        for name, settings, steps in (("natural", natural, 60), ("full", full, 30), ("gpt2", gpt2, 30))
+        for name, settings, best, steps in (
+            ("natural", natural, SORTED, 60),
+            ("full", full, SORTED, 30),
+            ("gpt2", gpt2, compiled, 30),
+        )
     }

@@ -53,8 +53,11 @@ def batches_of(plan: Plan, by_length: bool) -> list[Rows]:
     groups = [steps.read(*steps.locate(step)) for step in numbers]
     if by_length:
         groups = [sorted((s for group in groups for s in group), key=lambda s: len(s.input_ids))]
-    batches = [group[at : at + size] for group in groups for at in range(0, len(group), size)]
+    # Trainer counts batches, so an epoch's short last step is cut into as many as the others.
+    cuts = config.grad_accum
+    batches = [group[number::cuts] or group[:1] for group in groups for number in range(cuts)]
     if by_length:  # after a step of the longest to warm up, an even sample, so that the mean length is right
+        batches = [groups[0][at : at + size] for at in range(0, len(groups[0]), size)]
         count = (config.max_steps - 1) * config.grad_accum
         sample = [batches[int((number + 0.5) * len(batches) / count)] for number in range(count)]
         rest = [sample[number] for number in np.random.default_rng(0).permutation(count)]
@@ -88,6 +91,7 @@ def with_trainer(model: Any, plan: Plan, batches: list[Rows], clock: Clock) -> N
         bf16=config.precision == "bf16",
         fp16=config.precision == "fp16",
         use_cpu=config.device == "cpu",
+        torch_compile=config.compile,
         save_strategy="no",
         logging_strategy="no",
         disable_tqdm=True,

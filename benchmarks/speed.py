@@ -24,6 +24,7 @@ class Result:
     speed: float  # real tokens a second; or, for a whole recipe, runs a second
     memory: float
     tflops: float
+    mfu: float
     waiting: float
     eval_loss: float | None
 
@@ -54,7 +55,11 @@ def measure(contest: Contest, contender: Contender, device: str, folder: Path) -
 
     work = steps[-1]["tokens"] - steps[0]["tokens"] if warmup else 1
     memory, loss = steps[-1]["peak_memory_mb"], lines[-1].get("eval_loss")
-    return Result(work / seconds, memory, mean("tflops") * max(contender.ranks, 1), mean("data_wait"), loss)
+    if not contender.peer and loss is not None and loss > contest.must_reach:
+        raise SystemExit(f"FAILED: the recipe ends at a loss of {loss:.3f}, above {contest.must_reach}")
+    return Result(
+        work / seconds, memory, mean("tflops") * max(contender.ranks, 1), mean("mfu"), mean("data_wait"), loss
+    )
 
 
 def matmul_rates(count: int = 10) -> list[float]:
@@ -90,6 +95,8 @@ def report(contest: Contest, rounds: list[list[Result]], rates: list[float]) -> 
             if rates:
                 share = spread([r.tflops / max(rates) for r in results], ".0%")
                 parts.append(f"{share} of the matmul rate ({max(rates):.3g}, the best of {len(rates)})")
+            if results[0].mfu:
+                parts.append(f"MFU {spread([r.mfu for r in results], '.1%')}")
             parts.append(f"{median(r.waiting for r in results):.1%} waiting for data")
         print(f"  {contender.name}: {'; '.join(parts)}", flush=True)
 
@@ -109,6 +116,8 @@ def main() -> None:
     parser.add_argument("--chat_model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    # With more in sight, Trainer would use them all.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -74,6 +74,8 @@ def write_model(folder: Path, model: Any, tokenizer: Any, carried: dict[str, tor
     if has_adapter(model):
         model.save_pretrained(folder, save_embedding_layers=False)  # "auto" would ask the hub
         (folder / "README.md").unlink(missing_ok=True)  # an empty form
+        if model.can_generate():  # with the tokens at which a reply ends
+            model.generation_config.save_pretrained(folder)
     else:
         with _deepspeed_hidden():
             model.save_pretrained(folder, state_dict=model.state_dict() | carried)
@@ -85,7 +87,8 @@ def write_model(folder: Path, model: Any, tokenizer: Any, carried: dict[str, tor
 @contextmanager
 def _deepspeed_hidden() -> Iterator[None]:
     """transformers imports it to save a model, if it is installed. That takes seconds, and can fail."""
-    unused = sys.modules.setdefault("deepspeed", None) is None  # type: ignore[arg-type]
+    unused = "deepspeed" not in sys.modules
+    sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
     try:
         yield
     finally:

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from data_tools.cache import build_cached, open_index
@@ -61,7 +61,11 @@ def open_data(config: Config, tokenizer: Any, max_length: int, hooks: Hooks) -> 
             check_kind=lambda kind: check_kind(kind, config.task, tokenizer, " ".join(inputs)),
         )
 
-    train = _from_hook(config, tokenizer, hooks) if "get_dataset" in hooks.functions else None
+    train = (
+        _from_hook(replace(config, max_seq_length=max_length), tokenizer, hooks)
+        if "get_dataset" in hooks.functions
+        else None
+    )
     if not (train or config.train_file or config.shards_index):
         raise ShardloopError(f"--shards_index or --train_file is required, as {hooks.path} gives no records")
     train = train or (

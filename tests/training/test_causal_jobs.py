@@ -218,3 +218,58 @@ def test_a_recipe_runs(recipe, causal_toy, tmp_path):
     run = run_here(settings | model | data | {"output_dir": tmp_path / "out"})
     assert all(tensor.isfinite().all() for tensor in weights(run / "final").values())
     assert torch.tensor(column(run, "loss")).isfinite().all()
+
+
+def test_a_pretrained_model_with_another_tokenizer_stops_at_that_ones_separator(train, clm, causal_toy):
+    run = train(**clm | {"model_config": None, "model_name_or_path": causal_toy / "llama", "max_steps": 1})
+    separator = AutoTokenizer.from_pretrained(run / "final").sep_token_id
+    assert AutoModelForCausalLM.from_pretrained(causal_toy / "llama").config.eos_token_id != separator
+    assert AutoModelForCausalLM.from_pretrained(run / "final").generation_config.eos_token_id == separator
+
+
+def test_an_adapter_finds_its_base_from_any_folder_and_knows_where_replies_end(
+    train, chat, causal_toy, monkeypatch
+):
+    monkeypatch.chdir(causal_toy)
+    run = train(**chat | {"model_name_or_path": "llama", "lora_rank": 2, "max_steps": 1})
+    named = json.loads((run / "step-1/adapter_config.json").read_text())["base_model_name_or_path"]
+    assert named == str((causal_toy / "llama").resolve())
+    saved = [json.loads((run / at / "generation_config.json").read_text()) for at in ("step-1", "final")]
+    assert saved[0]["eos_token_id"] == saved[1]["eos_token_id"]
+
+
+def test_lora_does_not_continue_on_other_frozen_weights_from_a_hook(train, refused, chat, tmp_path):
+    source = """
+import transformers
+def get_model(config):
+    model = transformers.AutoModelForCausalLM.from_pretrained(config.model_name_or_path)
+    model.get_input_embeddings().weight.data *= %d
+    return model
+"""
+    (hooks := tmp_path / "hooks.py").write_text(source % 1)
+    for stop in (1, 2):
+        train(**chat, hooks=hooks, lora_rank=2, stop_at_step=stop)
+    hooks.write_text(source % 9)
+    assert "the model" in refused(**chat, hooks=hooks, lora_rank=2)
+
+
+def test_get_dataset_is_told_the_length_that_is_in_force(train, clm, tmp_path):
+    source = "def get_dataset(config, tokenizer):\n    return [[7] * config.max_seq_length]"
+    (hooks := tmp_path / "hooks.py").write_text(source)
+    assert column(train(**clm | {"max_seq_length": None, "max_steps": 1}, hooks=hooks), "tokens") == [128]
+
+
+def test_gpt2s_fused_gelu_gives_the_loss_of_the_stock_model(train, clm, causal_toy, tmp_path):
+    config = CAUSAL["gpt2"] | {"model_type": "gpt2", "initializer_range": 0.5}
+    ids = list(range(5, 21))
+    records = write_shard(tmp_path / "one.jsonl", [{"input_ids": ids}])
+    own = {
+        "model_config": write_json(tmp_path / "m.json", config),
+        "shards_index": records,
+        "eval_index": records,
+    }
+    run = train(**clm | own | {"max_steps": 1})
+    stock = AutoModelForCausalLM.from_pretrained(run / "final")(
+        torch.tensor([ids]), labels=torch.tensor([ids])
+    )
+    assert column(run, "eval_loss") == pytest.approx([stock.loss.item()], rel=1e-6)

@@ -46,8 +46,9 @@ def small_buckets(folder, stage, offload=False):
 @pytest.fixture(scope="module")
 def tasks(base, clm, chat):
     """5 micro-batches a step, so a rank runs a filler; epochs end in a short step; and all steps clip."""
-    common = {"max_steps": 20, "max_grad_norm": 0.2, "eval_every": 10} | CHUNKED
-    return {"mlm": base | common, "clm": clm | common, "chat": chat | common}
+    common = {"max_steps": 20, "max_grad_norm": 0.2, "eval_every": 10}
+    # Without chunks every pass calls the same modules, and only then does ZeRO-3 fetch ahead.
+    return {"mlm": base | common | CHUNKED, "clm": clm | common, "chat": chat | common | CHUNKED}
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +59,16 @@ def presets(tasks, tmp_path_factory):
         for preset in (None, *ZERO_PRESETS)
         for task in TASKS
     }
+    cases |= {
+        "resumed#": cases["clm-zero2-offload"] | {"stop_at_step": 11},
+        "resumed": cases["clm-zero2-offload"],
+    }
     run_all(2, root, cases)
     return root
+
+
+def test_a_late_resume_with_deepspeeds_own_adam_is_exact(presets):
+    assert_same_run(presets / "resumed", presets / "clm-zero2-offload")
 
 
 @pytest.mark.parametrize("preset", ZERO_PRESETS)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import TINY, Process, column, saved_steps, start_cases, to_argv, weights, write_json
+from support import Process, column, saved_steps, start_cases, to_argv, weights, write_json
 
 pytestmark = [
     pytest.mark.skipif(not find_spec("deepspeed"), reason="DeepSpeed is not installed"),
@@ -77,27 +77,55 @@ def test_hooks_give_the_settings_and_an_optimiser_whose_state_is_saved(base, tra
 
 
 WATCH = """
+import torch
+
 def before_train(run):
-    weights, run.most = list(run.model.parameters()), 0
+    weights, run.gathered, run.kept = list(run.model.parameters()), 0, {}
+    run.size = sum(p.ds_numel for p in weights)
 
     def count(*_):
-        run.most = max(run.most, sum(p.numel() for p in weights) / sum(p.ds_numel for p in weights))
+        run.gathered = max(run.gathered, sum(p.numel() for p in weights))
+
+    def keep(tensor):
+        if not isinstance(tensor, torch.nn.Parameter):  # which DeepSpeed empties
+            run.kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
 
     for module in run.model.modules():
         module.register_forward_hook(count)
+    run.model.base_model.register_forward_pre_hook(lambda *_: run.kept.clear())
+    run.saving = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
+    run.saving.__enter__()
 
-def after_train(run):
-    print(f"rank {run.ranks.rank} held {run.most:.3f}")
+def on_step_end(run):
+    if run.step == 3:
+        run.saving.__exit__()
+        print(f"held {run.gathered / run.size:.3f} and {sum(run.kept.values()) / run.size:.3f}")
 """
 
 
-def test_under_zero3_no_rank_gathers_the_whole_model(base, tmp_path):
+def test_under_zero3_no_rank_gathers_or_keeps_the_whole_model(clm, tmp_path):
     (hooks := tmp_path / "hooks.py").write_text(WATCH)
-    deep = write_json(tmp_path / "deep.json", TINY | {"num_hidden_layers": 12, "intermediate_size": 128})
-    case = {"hooks": hooks, "model_config": deep, "max_steps": 3, "batch_size": 7, "deepspeed": "zero3"}
-    output = start_cases(2, [base | case | {"output_dir": tmp_path / "out"}]).succeed()
-    shares = [float(share) for share in re.findall(r"rank \d held (\d.\d+)", output)]
-    assert len(shares) == 2 and 0 < max(shares) < 0.35
+    sizes = {"num_hidden_layers": 8, "hidden_size": 128, "num_attention_heads": 2}
+    moe = {"intermediate_size": 128, "num_local_experts": 4, "num_key_value_heads": 2}
+    tiny_batch = {
+        "batch_size": 1,
+        "global_batch_size": 2,
+        "max_seq_length": 4,
+        "max_steps": 4,
+        "stop_at_step": 3,
+    }
+    cases = [
+        clm
+        | tiny_batch
+        | {"model_config": write_json(tmp_path / f"{kind}.json", sizes | more | {"model_type": kind})}
+        | {"hooks": hooks, "deepspeed": "zero3", "precision": "bf16", "output_dir": tmp_path / kind}
+        for kind, more in (("gpt2", {}), ("mixtral", moe))
+    ]
+    found = re.findall(r"held (\d.\d+) and (\d.\d+)", start_cases(2, cases).succeed())
+    assert len(found) == 4
+    for share_gathered, bytes_kept_a_parameter in found:  # a cast of every weight would be 2
+        assert 0 < float(share_gathered) < 0.5 and 0 < float(bytes_kept_a_parameter) < 0.7
 
 
 def test_a_kill_during_a_save_loses_nothing_and_its_launcher_continues_without_a_compiler(

@@ -92,6 +92,12 @@ def test_the_users_own_settings_win_with_a_notice(settle):
 
 
 @needs_deepspeed
+def test_the_files_floor_is_a_share_of_the_rate_that_is_in_force(settle):
+    document = {"optimizer": {"params": {"lr": 1e-3}}} | scheduler("WarmupCosineLR", cos_min_ratio=0.1)
+    assert (settle(document).min_lr, settle(document, "--lr", 5e-5).min_lr) == pytest.approx((1e-4, 5e-6))
+
+
+@needs_deepspeed
 def test_the_old_cpu_offload_key_is_translated(settle):
     zero = settle({"zero_optimization": {"stage": 2, "cpu_offload": True}}).zero
     assert zero.sharding == {"stage": 2, "offload_optimizer": {"device": "cpu"}} and zero.offloads
@@ -112,6 +118,8 @@ def test_the_old_cpu_offload_key_is_translated(settle):
             "only go whole to the CPU",
         ),
         ({"zero_optimization": {"stage": 3, "zero_quantized_gradients": True}}, "would change the update"),
+        ({"zero_optimization": {"stage": 2, "cpu_offload": "false"}}, "true or false"),
+        ({"optimizer": {"type": "AdamW", "params": {"weight_deacy": 0}}}, '"weight_deacy" of its optimizer'),
         ({"amp": {"enabled": True}}, '"amp" is not supported'),
         ({"gradient_clipping": "high"}, '"gradient_clipping" must be a number'),
         ({"train_batch_size": 0}, '"train_batch_size" must be'),

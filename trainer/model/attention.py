@@ -16,9 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from data_tools.errors import first_line
 from trainer.model.dropout import draw_kept
 
-flash_works = True  # until the probe finds otherwise
+flash_works = True  # until `try_flash` finds otherwise
 PACKED = "shardloop_packed"
 # Arguments that models pass along and that do not change the result. Any other might.
 _HARMLESS = {
@@ -183,6 +184,23 @@ def dense(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, pat
     mask = pattern.mask(real.shape[1], query.device) & (real[:, None, :] | ~real[:, :, None])
     output = pattern.attend(boundaries.pad(query), boundaries.pad(key), boundaries.pad(value), mask[:, None])
     return boundaries.unpad(output)
+
+
+def try_flash(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Some builds of torch lack the kernel. Returns what went wrong, and `dense` is then used instead."""
+    global flash_works
+    boundaries, pattern = Boundaries((3, 9), device), Pattern(True, None, None, 0.0)
+    tensor = torch.arange(12 * 2 * 64, device=device).sin().view(12, 2, 64).to(dtype).requires_grad_()
+    if not _suits_flash(tensor, boundaries, pattern):
+        return None
+    try:
+        outputs = [kernel(tensor, tensor, tensor, boundaries, pattern) for kernel in (jagged, dense)]
+        results = [(output, *torch.autograd.grad(output.sum(), tensor)) for output in outputs]
+        torch.testing.assert_close(results[0], results[1], rtol=0.1, atol=0.1)
+    except (RuntimeError, AssertionError) as error:
+        flash_works = False
+        return first_line(error)
+    return None
 
 
 def _suits_flash(query: Tensor, boundaries: Boundaries, pattern: Pattern) -> bool:

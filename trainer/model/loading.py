@@ -22,7 +22,7 @@ from trainer.config import Config
 from trainer.data.randomness import seed_for
 from trainer.model.fresh import new_model
 from trainer.model.pretrained import cause_of, hollow_pretrained, load_pretrained
-from trainer.model.tuning import add_lora, enable_gradient_checkpointing, freeze_body, unwrapped
+from trainer.model.tuning import add_lora, enable_gradient_checkpointing, freeze_body, has_adapter, unwrapped
 
 log = logging.getLogger("shardloop")
 
@@ -42,7 +42,7 @@ def load_model(
     torch.manual_seed(seed_for(("weights", config.seed)))  # on the CPU, so that no GPU changes the draw
     source = config.model_name_or_path or config.model_config
     if (own := hook("get_model", config)) is not None:
-        start, source = _own_model(own), f"get_model in {config.hooks}"
+        start, source = _own_model(own, config), f"get_model in {config.hooks}"
     elif config.model_name_or_path:
         start = _pretrained_model(config, hollow)
     elif config.task == "sft" and not config.model_config:
@@ -60,6 +60,8 @@ def load_model(
         if config.lora_rank:
             log.warning("LoRA does not train the new rows; if they are used, train them first: --freeze_body")
     _settle_config(model)
+    if config.causal and config.model_name_or_path not in ("", config.tokenizer_dir):
+        _adopt_special_ids(model, tokenizer)
     if not hollow:
         _check_it_runs(model, source)
 
@@ -82,13 +84,18 @@ def _pretrained_model(config: Config, hollow: bool) -> StartingModel:
     return start
 
 
-def _own_model(model: Any) -> StartingModel:
+def _own_model(model: Any, config: Config) -> StartingModel:
     if not isinstance(unwrapped(model), PreTrainedModel):
         raise ShardloopError(
             f"get_model returned a {type(model).__name__}; return a transformers model with a language "
             "modelling head, or None"
         )
     shapes = [(name, *p.shape, p.requires_grad) for name, p in model.named_parameters()]
+    if config.lora_rank or has_adapter(
+        model
+    ):  # no checkpoint holds the base, so it must come again as it was
+        base = [p for p in model.parameters() if config.lora_rank or not p.requires_grad]
+        shapes += [tuple(p.flatten()[:: p.numel() // 16 + 1].float().tolist()) for p in base]
     return StartingModel(model.float(), json_checksum(shapes))
 
 
@@ -107,6 +114,15 @@ def _settle_config(model: Any) -> None:
                 name: value for name, value in vars(model.generation_config).items() if "_token_id" in name
             }
             model.generation_config = GenerationConfig(**ends)
+
+
+def _adopt_special_ids(model: Any, tokenizer: Any) -> None:
+    """A pretrained model that is given another tokenizer must stop at that one's separator."""
+    end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+    own = model.generation_config.eos_token_id if model.can_generate() else end
+    if end is not None and end not in (own if isinstance(own, list) else [own]):
+        for settings in (model.config, model.generation_config):
+            settings.eos_token_id, settings.bos_token_id = end, tokenizer.bos_token_id
 
 
 def _check_it_runs(model: Any, source: object) -> None:

@@ -1,14 +1,18 @@
 """Takes a loaded model to the objective that an engine trains: on its device, probed, and made fast."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from transformers.activations import NewGELUActivation
 
 from data_tools.errors import ShardloopError
 from trainer.allocator import keep_freed_memory
 from trainer.config import Config
 from trainer.distributed import Ranks
+from trainer.model.attention import try_flash
 from trainer.model.compiling import compile_objective
 from trainer.model.dropout import use_quick_dropout
 from trainer.model.head import align_vocabulary
@@ -22,8 +26,14 @@ log = logging.getLogger("shardloop")
 
 def make_objective(model: Any, config: Config, ranks: Ranks) -> Objective:
     device, dtype = ranks.device, DTYPES[config.precision]
+    if device.type == "cuda" and (fault := try_flash(device, dtype)):
+        log.warning("FlashAttention fails here (%s), so attention runs on padded rows", fault)
+    if config.revision > 1:
+        _fuse_gelu(model)
     if config.partitions_weights:
         objective = _for_zero_3(unwrapped(model), config, ranks)
+    elif config.zero:  # without DDP's trial of a backward pass, whose gradients might not fit
+        objective = choose_layout(model.to(device), config.layout, dtype, config.causal).train()
     else:
         objective = choose_objective(model.to(device), config.layout, dtype, config.causal)
 
@@ -45,6 +55,13 @@ def make_objective(model: Any, config: Config, ranks: Ranks) -> Objective:
     return objective
 
 
+def _fuse_gelu(model: Any) -> None:
+    """GPT-2 spells its GELU out in eight operations, and keeps most results for the backward pass."""
+    for module in model.modules():
+        if type(module) is NewGELUActivation:
+            module.forward = partial(F.gelu, approximate="tanh")
+
+
 def _for_zero_3(model: Any, config: Config, ranks: Ranks) -> Objective:
     """The model stays on the host, until DeepSpeed takes it to the devices in slices."""
 
@@ -59,4 +76,6 @@ def _for_zero_3(model: Any, config: Config, ranks: Ranks) -> Objective:
         )
     layout, attention = ranks.from_main(probe)
     model.set_attn_implementation(attention)
+    if model.can_generate():  # ranks whose `generate` stopped at different tokens would hang
+        model.generation_config = ranks.from_main(lambda: model.generation_config)
     return (Packed if layout == "packed" else Padded)(model).train()

@@ -15,7 +15,6 @@ from data_tools.errors import ShardloopError, first_line
 from trainer.data.batch import Batch, pack
 from trainer.data.randomness import uniform
 from trainer.data.reader import Sequence
-from trainer.model import attention
 from trainer.model.attention import PACKED, NotPackable, packed_attention
 from trainer.model.loading import longest_sequence, vocab_size
 from trainer.model.objective import Objective, Packed, Padded
@@ -163,17 +162,6 @@ def _check_logits(packed: Packed, batch: Batch, expected: torch.Tensor) -> None:
 
 def _check_half_precision(packed: Packed, batch: Batch, expected: torch.Tensor, dtype: torch.dtype) -> None:
     """A GPU takes another kernel in half precision, so that one is tried too, in both directions."""
-    try:
-        _compare_in_half(packed, batch, expected, dtype)
-    except (RuntimeError, NotPackable) as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
-        attention.flash_works = False
-        _compare_in_half(packed, batch, expected, dtype)
-        log.warning("FlashAttention fails here (%s), so attention runs on padded rows", first_line(error))
-
-
-def _compare_in_half(packed: Packed, batch: Batch, expected: torch.Tensor, dtype: torch.dtype) -> None:
     with torch.autocast(batch.input_ids.device.type, dtype):
         logits, _ = _influence(packed, batch, slice(None))
     if not _close(logits.float(), expected, _HALF_TOLERANCE):

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from pathlib import Path
 from typing import Any
 
 from data_tools.errors import ShardloopError
@@ -30,6 +31,8 @@ def add_lora(model: Any, config: Config) -> Any:
     peft = import_peft()
     if has_adapter(model):
         raise ShardloopError("--lora_rank: the model has an adapter already; leave the flag out")
+    if model.name_or_path and Path(model.name_or_path).exists():  # which the adapter's config will name
+        model.name_or_path = str(Path(model.name_or_path).resolve())
     adapters = peft.LoraConfig(
         r=config.lora_rank,
         lora_alpha=config.lora_alpha or 2 * config.lora_rank,

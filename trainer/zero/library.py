@@ -6,13 +6,14 @@ import os
 import sys
 import warnings
 from contextlib import redirect_stderr, redirect_stdout
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
+from torch.utils.checkpoint import checkpoint
 
 from data_tools.errors import ShardloopError, first_line
 from data_tools.storage import locked
@@ -64,7 +65,18 @@ def cpu_adam(objective: Objective, config: Config, ranks: Ranks) -> Optimizer | 
         )
         return None
     groups = decay_groups(objective.model, config.weight_decay)
-    return deepspeed.ops.adam.DeepSpeedCPUAdam(groups, config.lr, betas=config.betas, eps=config.adam_epsilon)
+    adam = deepspeed.ops.adam.DeepSpeedCPUAdam(groups, config.lr, betas=config.betas, eps=config.adam_epsilon)
+    adam.register_step_pre_hook(_forget_powers)
+    return adam
+
+
+def _forget_powers(adam: Any, *_: Any) -> None:
+    """It multiplies the betas' powers up step by step, and computes them only after a jump, which rounds
+    otherwise. With a jump before every step, a resumed run is exact."""
+    nothing = [torch.zeros(1) for _ in range(4)]
+    adam.ds_opt_adam.adam_update(
+        adam.opt_id, 2**31 - 1, 0.0, *adam.defaults["betas"], 1.0, 0.0, True, *nothing
+    )
 
 
 def _compile_cpu_adam(deepspeed: Any) -> None:
@@ -114,10 +126,23 @@ def initialize(objective: Objective, optimizer: Optimizer, config: Config, ranks
             # replaces F.linear with one that does not keep its whole weight for the backward pass.
             with deepspeed.zero.Init(module=objective, config_dict_or_path=settings, dtype=torch.float32):
                 pass
-        engine, *_ = deepspeed.initialize(
-            model=objective, optimizer=optimizer, config=settings, dist_init_required=False
-        )
-    return engine
+            _free_other_weights_too(objective)
+        try:
+            return deepspeed.initialize(
+                model=objective, optimizer=optimizer, config=settings, dist_init_required=False
+            )[0]
+        except (ValueError, AssertionError) as error:
+            raise ShardloopError(f"{config.zero.source}: DeepSpeed refuses it ({cause_of(error)})") from error
+
+
+def _free_other_weights_too(objective: Objective) -> None:
+    """GPT-2's Conv1D and an MoE's experts would keep a cast or a view of their weights. They recompute it."""
+    for module in objective.modules():
+        is_seen_to = isinstance(module, torch.nn.Linear | torch.nn.Embedding)
+        own = [cast(Any, weight).ds_shape for weight in module.parameters(recurse=False)]
+        has_all = len(own) == len(list(module.parameters()))  # or a whole layer would be recomputed
+        if has_all and not is_seen_to and any(len(shape) > 1 for shape in own):
+            module.forward = partial(checkpoint, module.forward, use_reentrant=False)
 
 
 def _filled_in(zero: Zero, model: Any) -> dict[str, Any]:

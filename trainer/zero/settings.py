@@ -27,6 +27,13 @@ _IGNORED = """wall_clock_breakdown memory_breakdown dump_state flops_profiler co
     prescale_gradients gradient_predivide_factor sparse_gradients""".split()  # noqa: SIM905
 _OTHER_ARITHMETIC = """zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients
     zeropp_loco_param zenflow""".split()  # noqa: SIM905
+_SCHEDULE_DETAILS = (
+    "warmup_type",
+    "warmup_min_lr",
+    "warmup_min_ratio",
+    "cos_min_ratio",
+    "last_batch_iteration",
+)
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 
 
@@ -47,7 +54,7 @@ def settle_deepspeed(config: Config, from_hook: Any, rank_count: int) -> Config:
     sharding = file.sharding()
     theirs = file.batch(rank_count) | file.precision() | file.optimizer()
     if "schedule" not in config.given:
-        theirs |= file.schedule(theirs.get("lr", ("", config.lr))[1])
+        theirs |= file.schedule(theirs["lr"][1] if "lr" in theirs.keys() - config.given else config.lr)
     elif file.section("scheduler"):
         file.notices.append(
             f'its "scheduler" gives way to your --schedule {config.schedule} and its settings'
@@ -132,6 +139,10 @@ class _File:
         found = self.section(*path)
         return {name: (key, found[key]) for name, key in keys.items() if key in found}
 
+    def only(self, section: str, *known: str) -> None:
+        if unknown := [key for key in self.section(section, "params") if key not in known]:
+            raise self.refusal(f'"{unknown[0]}" of its {section} is none of {", ".join(known)}')
+
     def check_keys(self) -> None:
         known = [*_READ_HERE, *_NEEDLESS, *_IGNORED]
         used = [
@@ -157,7 +168,9 @@ class _File:
             ("cpu_offload_param", "param"),
             ("cpu_offload_params", "param"),
         ):
-            if sharding.pop(old, False):
+            if not isinstance(wanted := sharding.pop(old, None), bool | None):
+                raise self.refusal(f'"{old}" must be true or false')
+            if wanted:
                 sharding.setdefault(f"offload_{new}", {"device": "cpu"})
         pinned = sharding.pop("cpu_offload_use_pin_memory", None)
 
@@ -166,7 +179,8 @@ class _File:
         if not stage:
             self.notices.append("stage 0 runs as stage 1, which makes the same update in less memory")
         sharding["stage"] = max(int(stage), 1)
-        if other := [key for key in _OTHER_ARITHMETIC if sharding.get(key)]:
+        unchecked = [key for key in ("compute_grad_norm",) if sharding.get(key) is False]
+        if other := unchecked + [key for key in _OTHER_ARITHMETIC if sharding.get(key)]:
             raise self.refusal(f'"{other[0]}" would change the update; remove it')
 
         for key in ("offload_optimizer", "offload_param"):
@@ -229,6 +243,7 @@ class _File:
         if options.get("amsgrad") or options.get("bias_correction") is False:
             raise self.refusal("its variant of Adam is not supported; make that in a get_optimizer hook")
         keys = {"lr": "lr", "betas": "betas", "weight_decay": "weight_decay", "adam_epsilon": "eps"}
+        self.only("optimizer", *keys.values(), "adam_w_mode", "torch_adam", "amsgrad", "bias_correction")
         return self.pick(("optimizer", "params"), **keys)
 
     def schedule(self, lr: Any) -> dict[str, tuple[str, Any]]:
@@ -244,6 +259,7 @@ class _File:
             "warmup_shape": ("warmup_type", options.get("warmup_type", "log")),  # DeepSpeed's default
         }
         keys = {"lr": "warmup_max_lr", "warmup_steps": "warmup_num_steps", "max_steps": "total_num_steps"}
+        self.only("scheduler", *keys.values(), *_SCHEDULE_DETAILS)
         floor = {"min_lr": "warmup_min_lr"} if kind == "WarmupDecayLR" else {}
         found |= self.pick(("scheduler", "params"), **keys, **floor)
         ratio = options.get("cos_min_ratio")

@@ -67,6 +67,8 @@ class ShardedState:
     def whole_model(self, model: nn.Module) -> Any:
         """A copy to save or to merge. Only on rank 0 does it have weights."""
         weights = {}
+        if self.stage_3:  # weights that were fetched ahead and never used are still on their way
+            self.zero.empty_partition_cache()
         for parameter in model.parameters():
             with self.deepspeed.zero.GatheredParameters([parameter], enabled=self.stage_3):
                 weights[parameter] = nn.Parameter(self._kept(parameter), parameter.requires_grad)
