@@ -9,6 +9,12 @@ from pathlib import Path
 from benchmarks.harness import flags
 
 RECIPES = Path(__file__).parents[1] / "launch" / "recipes"
+_CLASSIC_BERT = {
+    "hidden_size": 128,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "intermediate_size": 384,
+}
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,7 @@ class Contender:
     flags: list[str] = field(default_factory=list)
     ranks: int = 0  # under torchrun, with a thread each; 0 is one process with all threads
     steps: int = 0  # that are timed, if fewer than the contest's
+    equal_time: bool = False  # its recipe is cut, schedule and all, to the time that the first took
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,9 @@ def on_a_cpu(args: argparse.Namespace, folder: Path) -> dict[str, Contest]:
     characters = flags(train_file=args.characters, tokenizer_dir=folder / "characters")
     nanogpt = characters + flags(config=RECIPES / "nanogpt.json")
     fast = characters + flags(config=RECIPES / "fast-causal.json")
+    (folder / "bert.json").write_text(json.dumps(_CLASSIC_BERT))
+    masked = flags(train_file=args.text, tokenizer_dir=folder / "words", config=RECIPES / "fast-masked.json")
+    classic = flags(model_config=folder / "bert.json", optimizer="adamw", lr=1e-3, warmup_ratio=0.06)
     return {
         "natural": Contest(natural + one, [OURS, Contender("Trainer", "trainer", steps=2), SORTED], 4),
         "full": Contest(full + one + flags(batch_size=8), [OURS, TRAINER], 2),
@@ -57,9 +67,18 @@ def on_a_cpu(args: argparse.Namespace, folder: Path) -> dict[str, Contest]:
         "step": Contest(nanogpt + flags(valid_fraction=0), [OURS, Contender("bare loop", "bare")], 300, 20),
         "loss": Contest(
             [],
-            [Contender("shardloop", flags=fast), Contender("bare loop", "bare", nanogpt)],
+            [
+                Contender("shardloop", flags=fast),
+                Contender("bare loop", "bare", nanogpt),
+                Contender("nanoGPT's recipe, cut", "", nanogpt + flags(warmup_ratio=0.05), equal_time=True),
+            ],
             0,
             must_reach=1.88,
+        ),
+        "masked": Contest(
+            masked,
+            [OURS, Contender("BERT and AdamW", "", [*classic, "--betas", "0.9", "0.999"], equal_time=True)],
+            0,
         ),
         "ranks": Contest(
             natural + flags(global_batch_size=64, batch_size=32),

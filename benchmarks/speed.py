@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -55,11 +55,18 @@ def measure(contest: Contest, contender: Contender, device: str, folder: Path) -
 
     work = steps[-1]["tokens"] - steps[0]["tokens"] if warmup else 1
     memory, loss = steps[-1]["peak_memory_mb"], lines[-1].get("eval_loss")
-    if not contender.peer and loss is not None and loss > contest.must_reach:
+    if contender is contest.contenders[0] and loss is not None and loss > contest.must_reach:
         raise SystemExit(f"FAILED: the recipe ends at a loss of {loss:.3f}, above {contest.must_reach}")
     return Result(
         work / seconds, memory, mean("tflops") * max(contender.ranks, 1), mean("mfu"), mean("data_wait"), loss
     )
+
+
+def cut_to(seconds: float, contest: Contest, contender: Contender, device: str, folder: Path) -> Contender:
+    measure(replace(contest, steps=40, warmup=10), contender, device, folder)
+    first, *_, last = (line for line in read_metrics(folder / "run") if "elapsed" in line)
+    pace = (last["elapsed"] - first["elapsed"]) / (last["step"] - first["step"])
+    return replace(contender, flags=contender.flags + flags(max_steps=round(seconds / pace)))
 
 
 def matmul_rates(count: int = 10) -> list[float]:
@@ -87,7 +94,7 @@ def report(contest: Contest, rounds: list[list[Result]], rates: list[float]) -> 
                 f"{spread([1 / r.speed for r in results], '.1f')} s to a loss of {results[0].eval_loss:.3f}"
             ]
         parts.append(f"{median(r.memory for r in results):,.0f} MB")
-        if number:
+        if number and not contender.equal_time:
             lead = spread([each[0].speed / each[number].speed for each in rounds], ".2f")
             parts.append(f"{contest.contenders[0].name}: {lead} times as fast")
         if not contender.peer:
@@ -127,6 +134,9 @@ def main() -> None:
         if args.characters:
             kind = flags(kind="char", documents="file", output_dir=folder / "characters")
             run(python("-m", "data_tools", "tokenizer", args.characters, *kind))
+        if args.device == "cpu":
+            words = flags(vocab_size=4096, output_dir=folder / "words")
+            run(python("-m", "data_tools", "tokenizer", args.text, "--lowercase", *words))
         needs = {"chat": "chats", "step": "characters", "loss": "characters"}
         for title in args.only or contests:
             if title in needs and not getattr(args, needs[title]):
@@ -138,6 +148,8 @@ def main() -> None:
             for results in rounds:
                 for contender in contest.contenders:
                     rates += matmul_rates() if args.device == "cpu" else []
+                    if contender.equal_time:
+                        contender = cut_to(1 / results[0].speed, contest, contender, args.device, folder)
                     results.append(measure(contest, contender, args.device, folder))
             report(contest, rounds, rates)
     gpu = f"{torch.cuda.get_device_name()}, with " if args.device == "cuda" else ""
