@@ -70,6 +70,10 @@ def test_every_relative_link_leads_to_a_file_and_a_heading():
     assert broken == []
 
 
+def test_the_readme_links_to_every_page():
+    assert set(PAGES[1:]) - {path for _, path, _ in links(ROOT / "README.md")} == set()
+
+
 def test_a_link_that_names_a_function_leads_to_the_file_that_defines_it():
     named = [
         (page.name, text.strip("`"), path)
