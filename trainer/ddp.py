@@ -42,7 +42,11 @@ class DDPEngine:
         with self.autocast():
             loss_sums = self.model(filler.to(ranks.device))
         loss_sums.sum().backward()
-        self.optimizer.zero_grad()
+        self.clear_gradients()
+
+    def clear_gradients(self) -> None:
+        # Zeroed in place, they stay in DDP's buckets without a second copy. An unused weight's must be None.
+        self.optimizer.zero_grad(set_to_none=self.model.find_unused_parameters)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.ranks.device.type, self.dtype, enabled=self.dtype != torch.float32)
@@ -75,7 +79,7 @@ class DDPEngine:
         self.scaler.step(self.optimizer)  # does nothing if a gradient overflowed
         self.scaler.update()  # halves the scale if so; doubles it after 2,000 good steps
         self.scheduler.step()
-        self.optimizer.zero_grad()
+        self.clear_gradients()
 
         scale = self.scaler.get_scale() if self.scaler.is_enabled() else None
         return StepResult(sums, labels, lr, grad_norm, scale)
