@@ -39,7 +39,7 @@ def steps_for(index: Index, task: str, length: int) -> Steps:
             else LabelledReader(index, length, length)
         )
         order = Order(index, reader.pieces, _SEED, _WINDOW)
-    return Steps(order, reader, _GLOBAL_BATCH, _BATCH, rank=0, rank_count=1)
+    return Steps(order, reader, _GLOBAL_BATCH, _BATCH, rank=0, rank_count=1, balanced=task != "clm")
 
 
 def parse(index: Index) -> int:

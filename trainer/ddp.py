@@ -73,7 +73,7 @@ class DDPEngine:
         grad_norm = clip_grad_norm_(self.model.parameters(), self.max_grad_norm).item()
         sums = add_up(self.ranks, micro_batches, losses)  # for the log; `.item()` has waited for the GPU
         if not math.isfinite(grad_norm) and self.scaler.get_scale() <= 1:
-            raise FloatingPointError  # with no scale left to lower, this is not a passing overflow
+            raise FloatingPointError  # no scaler (its scale is then 1), or no scale left to lower
 
         lr = float(self.scheduler.get_last_lr()[0])
         self.scaler.step(self.optimizer)  # does nothing if a gradient overflowed

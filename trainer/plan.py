@@ -151,7 +151,8 @@ def _task(
         check_lengths(index, length)
         reader = LabelledReader(index, length, config.stride)
     else:
-        reader = MaskedReader(index, info, length, config.mlm_probability, config.seed)
+        quick = shuffled and config.revision > 1  # validation keeps its masks
+        reader = MaskedReader(index, info, length, config.mlm_probability, config.seed, quick)
     return Order(index, reader.pieces, *shuffling), reader
 
 

@@ -39,7 +39,7 @@ def describe_plan(plan: Plan, model: Any, optimiser: str | None) -> str:
         on_host = f", {' and '.join(map(where.__getitem__, offloaded))} on the host" if offloaded else ""
         rows["engine"] = f"DeepSpeed ZeRO-{zero.sharding['stage']}{on_host} ({zero.source})"
         theirs = ", ".join(f"{name} {getattr(config, name)}" for name in zero.taken)
-        rows["whose"] = (
+        rows["settings"] = (
             f"from {zero.source}: {theirs}; the rest is from your settings or our defaults"
             if theirs
             else "the optimiser and the schedule are those that DDP would use"

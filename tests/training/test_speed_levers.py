@@ -25,6 +25,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 from trainer.data.batch import pack
+from trainer.data.randomness import mixed, quick_words
 from trainer.data.reader import Sequence
 from trainer.data.steps import _dealt_by_length
 from trainer.model import attention
@@ -197,3 +198,11 @@ def test_a_peer_of_the_benchmark_trains_on_the_trainers_tokens(kind, clm, train,
 
 def test_a_new_run_has_the_newest_revision_of_dealing_and_dropout(train):
     assert json.loads((train(max_steps=1) / "run.json").read_text())["identity"]["revision"] == 2
+
+
+def test_quick_words_are_splitmix64_from_each_keys_seed():
+    # The first outputs of the reference generator from the seed 1234567.
+    states = np.array([(1234567 + n * 0x9E3779B97F4A7C15) % 2**64 for n in range(2)], np.uint64)
+    assert mixed(states).tolist() == [6457827717110365317, 3203168211198807973]
+    together = quick_words([("a",), ("b",)], np.array([3, 5]))
+    assert together[3:].tolist() == quick_words([("b",)], np.array([5])).tolist()

@@ -4,12 +4,12 @@ import numpy as np
 
 from data_tools.records import IGNORE
 from data_tools.tokenizer import TokenizerInfo
-from trainer.data.randomness import Key, to_unit, words
+from trainer.data.randomness import Key, mixed, quick_words, to_unit, words
 
 
 class Masker:
-    def __init__(self, tokenizer: TokenizerInfo, probability: float) -> None:
-        self.probability = probability
+    def __init__(self, tokenizer: TokenizerInfo, probability: float, quick: bool = True) -> None:
+        self.probability, self.quick = probability, quick
         self.mask_id = tokenizer.special_ids["mask"]
         self.is_ordinary = np.isin(np.arange(tokenizer.size), tokenizer.all_special_ids, invert=True)
         self.ordinary_ids = np.flatnonzero(self.is_ordinary)
@@ -19,17 +19,27 @@ class Masker:
 
         A special token is never chosen, and never put in at random.
         """
-        # A sequence of n tokens draws n numbers for the choice, n for the fate and n for a random token.
-        sizes = np.array(lengths)
-        numbers = words(keys, (3 * sizes).tolist())
-        places = np.arange(len(ids)) + np.repeat(2 * (sizes.cumsum() - sizes), sizes)
-        chosen = (to_unit(numbers[places]) < self.probability).nonzero()[0]
-        chosen = chosen[self.is_ordinary[ids[chosen]]]
-        place, size, original = places[chosen], np.repeat(sizes, sizes)[chosen], ids[chosen]
-        fate, pick = to_unit(numbers[place + size]), to_unit(numbers[place + 2 * size])
+        chosen, *numbers = (self._draw if self.quick else self._draw_from_the_hash)(np.array(lengths), keys)
+        ordinary = self.is_ordinary[ids[chosen]]
+        chosen, (fate, pick) = chosen[ordinary], (to_unit(each[ordinary]) for each in numbers)
+        original = ids[chosen]
         random_ids = self.ordinary_ids[(pick * len(self.ordinary_ids)).astype(np.int64)]
 
         inputs, labels = ids.copy(), np.full_like(ids, IGNORE)
         inputs[chosen] = np.where(fate < 0.8, self.mask_id, np.where(fate < 0.9, random_ids, original))
         labels[chosen] = original
         return inputs, labels
+
+    def _draw(self, sizes: np.ndarray, keys: list[Key]) -> tuple[np.ndarray, ...]:
+        """The places that are chosen; and for each a number for its fate, and one for a random token."""
+        numbers = quick_words(keys, sizes)
+        chosen = (numbers <= np.uint64(min(int(self.probability * 2**64), 2**64 - 1))).nonzero()[0]
+        return chosen, (fate := mixed(numbers[chosen])), mixed(fate)
+
+    def _draw_from_the_hash(self, sizes: np.ndarray, keys: list[Key]) -> tuple[np.ndarray, ...]:
+        """For runs of revision 1; and for validation, whose loss stays comparable with theirs."""
+        numbers = words(keys, (3 * sizes).tolist())  # for n tokens: n choices, n fates and n tokens
+        places = np.arange(sizes.sum()) + np.repeat(2 * (sizes.cumsum() - sizes), sizes)
+        chosen = (to_unit(numbers[places]) < self.probability).nonzero()[0]
+        place, size = places[chosen], np.repeat(sizes, sizes)[chosen]
+        return chosen, numbers[place + size], numbers[place + 2 * size]

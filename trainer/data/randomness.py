@@ -9,6 +9,7 @@ import hashlib
 import numpy as np
 
 Key = tuple[str | int, ...]
+_STRIDE = np.uint64(0x9E3779B97F4A7C15)
 
 
 def _bytes(key: Key, count: int) -> bytes:
@@ -22,6 +23,24 @@ def _words(key: Key, count: int) -> np.ndarray:
 def words(keys: list[Key], counts: list[int]) -> np.ndarray:
     """So many 64-bit numbers for each key, end to end."""
     return np.frombuffer(b"".join(_bytes(k, 8 * n) for k, n in zip(keys, counts, strict=True)), "<u8")
+
+
+def mixed(numbers: np.ndarray) -> np.ndarray:
+    """A 64-bit number from each of these, by SplitMix64's function, which is far cheaper than the hash."""
+    numbers = numbers + _STRIDE
+    numbers ^= numbers >> 30
+    numbers *= np.uint64(0xBF58476D1CE4E5B9)
+    numbers ^= numbers >> 27
+    numbers *= np.uint64(0x94D049BB133111EB)
+    numbers ^= numbers >> 31
+    return numbers
+
+
+def quick_words(keys: list[Key], counts: np.ndarray) -> np.ndarray:
+    """Like `words`, with the hash only as the seed of each key's SplitMix64."""
+    starts = (counts.cumsum() - counts).astype(np.uint64)
+    seeds = np.repeat(words(keys, [1] * len(keys)) - starts * _STRIDE, counts)
+    return mixed(seeds + np.arange(len(seeds), dtype=np.uint64) * _STRIDE)
 
 
 def to_unit(numbers: np.ndarray) -> np.ndarray:

@@ -46,11 +46,17 @@ class MaskedReader(Reader):
     """Masked LM: a record is cut, framed and masked."""
 
     def __init__(
-        self, index: Index, tokenizer: TokenizerInfo | None, max_length: int, probability: float, seed: int
+        self,
+        index: Index,
+        tokenizer: TokenizerInfo | None,
+        max_length: int,
+        probability: float,
+        seed: int,
+        quick: bool = True,
     ) -> None:
         self.seed = seed
         self.masker = (
-            Masker(tokenizer, probability) if tokenizer and "mask" in tokenizer.special_ids else None
+            Masker(tokenizer, probability, quick) if tokenizer and "mask" in tokenizer.special_ids else None
         )
         # Users' own token records are complete as they stand; built text has no special tokens yet.
         frame = (tokenizer.prefix, tokenizer.suffix) if tokenizer and index.kind == TEXT else ([], [])
