@@ -1,6 +1,7 @@
 """What makes a run fast must not change what it learns. The speed itself is for benchmarks/."""
 
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -206,3 +207,10 @@ def test_quick_words_are_splitmix64_from_each_keys_seed():
     assert mixed(states).tolist() == [6457827717110365317, 3203168211198807973]
     together = quick_words([("a",), ("b",)], np.array([3, 5]))
     assert together[3:].tolist() == quick_words([("b",)], np.array([5])).tolist()
+
+
+@pytest.mark.parametrize("largest", [5, 127, 128, 32767, 32768, 2**31 - 1, 2**31])
+def test_a_batch_comes_whole_through_a_workers_pipe(largest):
+    ids = np.array([0, largest, 3])
+    batch = pack([Sequence(ids, ids * 0, np.array([-100, largest, -100]))])
+    torch.testing.assert_close(vars(pickle.loads(pickle.dumps(batch))), vars(batch), rtol=0, atol=0)
