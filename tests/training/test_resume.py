@@ -100,8 +100,8 @@ def micro_batches(folder, steps):
 def test_resuming_reads_only_the_records_of_the_steps_to_come(train, toy, monkeypatch):
     settings = {"shards_index": toy / "shards" / "valid", "global_batch_size": 2, "max_steps": 60}
     train(**settings, stop_at_step=59)
-    reads, real = [], Shard.record
-    monkeypatch.setattr(Shard, "record", lambda shard, row: reads.append(row) or real(shard, row))
+    reads, real = [], Shard.lines
+    monkeypatch.setattr(Shard, "lines", lambda shard, rows: reads.extend(rows) or real(shard, rows))
     assert metrics(train(**settings))[-1]["step"] == 60
     assert 2 <= len(reads) <= 3  # the step's, and one for the pass that warms DDP up
 
