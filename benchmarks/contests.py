@@ -64,7 +64,7 @@ def on_a_cpu(args: argparse.Namespace, folder: Path) -> dict[str, Contest]:
         "natural": Contest(natural + one, [OURS, Contender("Trainer", "trainer", steps=2), SORTED], 4),
         "full": Contest(full + one + flags(batch_size=8), [OURS, TRAINER], 2),
         "chat": Contest(chat + one, [OURS, TRAINER], 3, module="sft"),
-        "step": Contest(nanogpt + flags(valid_fraction=0), [OURS, Contender("bare loop", "bare")], 300, 20),
+        "step": Contest(nanogpt, [OURS, Contender("bare loop", "bare")], 300, 20),
         "loss": Contest(
             [],
             [
