@@ -33,6 +33,7 @@ from trainer.model import attention
 from trainer.model.cost import measure_cost
 from trainer.model.dropout import QuickDropout
 from trainer.model.head import align_vocabulary
+from trainer.model.linear import use_onednn
 from trainer.model.probe import choose_objective
 from trainer.model.tuning import freeze_body
 
@@ -214,3 +215,21 @@ def test_a_batch_comes_whole_through_a_workers_pipe(largest):
     ids = np.array([0, largest, 3])
     batch = pack([Sequence(ids, ids * 0, np.array([-100, largest, -100]))])
     torch.testing.assert_close(vars(pickle.loads(pickle.dumps(batch))), vars(batch), rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch lacks oneDNN")
+@pytest.mark.parametrize("frozen", [False, True])
+def test_onednn_gives_the_output_and_gradients_of_stock_linear_layers(frozen):
+    results = []
+    for quick in (False, True):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(256, 300), torch.nn.Linear(300, 260, bias=False))
+        model[0].weight.requires_grad_(not frozen)
+        if quick:
+            use_onednn(model)
+        output = model(rows := torch.randn(1, 270, 256, requires_grad=True))
+        output.square().sum().backward()
+        gradients = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+        results.append({"output": output.detach(), "rows": rows.grad} | gradients)
+        assert ("_Linear" in output.grad_fn.next_functions[0][0].name()) == quick
+    assert reference.relative_error(*results) < 1e-5

@@ -16,6 +16,7 @@ from trainer.model.attention import try_flash
 from trainer.model.compiling import compile_objective
 from trainer.model.dropout import use_quick_dropout
 from trainer.model.head import align_vocabulary
+from trainer.model.linear import suits_this_cpu, use_onednn
 from trainer.model.objective import Objective, Packed, Padded
 from trainer.model.probe import choose_layout, choose_objective, probe_batch
 from trainer.model.tuning import unwrapped
@@ -43,6 +44,8 @@ def make_objective(model: Any, config: Config, ranks: Ranks) -> Objective:
         if config.revision > 1:
             use_quick_dropout(model)
             objective.quick_dropout = True
+            if dtype == torch.float32 and not (config.compile or config.zero) and suits_this_cpu():
+                use_onednn(model)
     elif dtype != torch.float32 and not config.partitions_weights:
         align_vocabulary(objective.model)
 
