@@ -8,7 +8,8 @@ import ctypes
 import os
 import platform
 
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # from malloc.h
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
+_LARGEST_KEPT = 2**27  # bytes; larger blocks, such as logits, would leave holes of gigabytes
 
 
 def keep_freed_memory() -> None:
@@ -16,5 +17,5 @@ def keep_freed_memory() -> None:
     tuned = any(name.startswith("MALLOC_") and "ARENA" not in name for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned:
         library = ctypes.CDLL(None)
-        library.mallopt(_MMAP_MAX, 0)
-        library.mallopt(_TRIM_THRESHOLD, -1)
+        if library.mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT):  # an old glibc refuses
+            library.mallopt(_TRIM_THRESHOLD, -1)
