@@ -151,6 +151,7 @@ def main() -> None:
                     if contender.equal_time:
                         contender = cut_to(1 / results[0].speed, contest, contender, args.device, folder)
                     results.append(measure(contest, contender, args.device, folder))
+                    print(f"  ({contender.name}: {results[-1].speed:.4g} a second)", flush=True)
             report(contest, rounds, rates)
     gpu = f"{torch.cuda.get_device_name()}, with " if args.device == "cuda" else ""
     print(f"medians (and ranges) of {args.rounds} rounds on {gpu}{describe_machine()}")
