@@ -9,7 +9,7 @@ import os
 import platform
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
-_LARGEST_KEPT = 2**27  # bytes; larger blocks, such as logits, would leave holes of gigabytes
+_LARGEST_KEPT = 2**26  # bytes; larger blocks would leave holes of gigabytes
 
 
 def keep_freed_memory() -> None:
