@@ -20,7 +20,7 @@ from trainer.model.head import Lockstep
 from trainer.model.objective import Objective
 from trainer.optim import make_optimizer
 from trainer.run import DTYPES, StepResult
-from trainer.zero.library import cpu_adam, import_deepspeed, initialize
+from trainer.zero.starting import cpu_adam, import_deepspeed, initialize
 from trainer.zero.state import ShardedState
 
 

@@ -99,8 +99,10 @@ class Pattern:
         """The same, for a CPU. With dropout torch has no fused kernel there, and ours is the cheaper draw."""
         query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
         scores = (query * (self.scale or query.shape[-1] ** -0.5)) @ key.mT  # (sequences, heads, query, key)
-        if self.causal or mask is not None:
-            scores.masked_fill_(~self.mask(scores.shape[-1], scores.device), -torch.inf)
+        if mask is None and self.causal:
+            mask = self.mask(scores.shape[-1], scores.device)
+        if mask is not None:
+            scores.masked_fill_(~mask, -torch.inf)
         kept, factor = draw_kept(scores.shape, self.dropout)
         return ((scores.softmax(-1) * kept) @ value * factor).transpose(1, 2)
 

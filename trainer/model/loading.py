@@ -16,6 +16,7 @@ from transformers.initialization import no_init_weights
 
 from data_tools.chat import ChatInfo
 from data_tools.errors import ShardloopError
+from data_tools.inputs import expand_home
 from data_tools.storage import json_checksum
 from data_tools.tokenizer import vocabulary_size
 from trainer.config import Config
@@ -74,7 +75,9 @@ def load_model(
 
 def _pretrained_model(config: Config, hollow: bool) -> StartingModel:
     load = hollow_pretrained if hollow else load_pretrained
-    start = StartingModel(*load(config.model_name_or_path, config.causal, config.trust_remote_code))
+    source = config.model_name_or_path
+    source = str(expand_home(source)) if source.startswith("~") else source
+    start = StartingModel(*load(source, config.causal, config.trust_remote_code))
     positions = getattr(start.model.config, "max_position_embeddings", None)
     if "max_position_embeddings" in config.given and config.max_position_embeddings != positions:
         raise ShardloopError(

@@ -18,7 +18,6 @@ from transformers.initialization import no_init_weights
 from transformers.utils import cached_file
 
 from data_tools.errors import ShardloopError, first_line
-from data_tools.inputs import expand_home
 from data_tools.storage import json_checksum, read_json
 from data_tools.tokenizer import check_hub_name
 
@@ -71,7 +70,6 @@ def load_pretrained(
     source: str, causal: bool, trust_remote_code: bool
 ) -> tuple[Any, str, dict[str, torch.Tensor]]:
     """Returns the model, its fingerprint, and the stored weights that it has no use for."""
-    source = str(expand_home(source)) if source.startswith("~") else source
     model, report = open_model(source, causal, trust_remote_code)
     stored = _stored_weights(source)
     body = f"{model.base_model_prefix}."
@@ -103,7 +101,6 @@ def hollow_pretrained(
     source: str, causal: bool, trust_remote_code: bool
 ) -> tuple[Any, str, dict[str, torch.Tensor]]:
     """Like `load_pretrained`, with weights that are allocated and never written."""
-    source = str(expand_home(source)) if source.startswith("~") else source
     try:
         settings = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
         with no_init_weights():

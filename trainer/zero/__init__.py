@@ -1,1 +1,1 @@
-"""What deepspeed_engine.py needs around its step: the settings, the library, and the sharded state."""
+"""What deepspeed_engine.py needs around its step: its settings, its start, and the sharded state."""
