@@ -42,7 +42,11 @@ def open_model(source: str, causal: bool, trust_remote_code: bool) -> tuple[Any,
         raise ShardloopError(f"{source}: an adapter, and no whole model; name its run's final/")
     try:
         return auto_class(causal).from_pretrained(
-            source, dtype=torch.float32, output_loading_info=True, trust_remote_code=trust_remote_code
+            source,
+            dtype=torch.float32,
+            output_loading_info=True,
+            trust_remote_code=trust_remote_code,
+            use_kernels=False,  # or layers are swapped for downloaded ones, which differ by device
         )
     except Exception as error:
         if "trust_remote_code" in str(error) and not trust_remote_code:
