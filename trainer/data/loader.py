@@ -3,6 +3,7 @@
 Any worker can prepare any step from its number alone, so the worker count changes nothing but speed.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -18,6 +19,8 @@ from data_tools.errors import ShardloopError
 from trainer.data.batch import Batch
 from trainer.data.steps import Steps
 from trainer.stopping import STOP_SIGNALS
+
+_TOKENS_AT_ONCE, _STEPS_AT_ONCE = 2**19, 16
 
 
 class _StepDataset(Dataset):
@@ -37,14 +40,17 @@ class Loader:
     def __init__(self, steps: Steps, numbers: range, workers: int, device: torch.device) -> None:
         self.device = device
         self.waited = 0.0  # seconds
+        # Small steps are prepared several at a time, as each errand has a fixed cost.
+        most_tokens = steps.global_batch_size // steps.rank_count * steps.reader.room
+        together = max(min(_TOKENS_AT_ONCE // (most_tokens + 1), _STEPS_AT_ONCE), 1)
         self._loader = DataLoader(
             _StepDataset(steps),
-            batch_size=None,
+            batch_size=together,
             sampler=numbers,
-            num_workers=min(workers, len(numbers)),
+            num_workers=min(workers, -(-len(numbers) // together)),
             collate_fn=_unchanged,
             pin_memory=device.type == "cuda",  # so that copies to the GPU need not block
-            worker_init_fn=_exit_with_parent,
+            worker_init_fn=_start_worker,
             generator=torch.Generator(),  # else it would draw from the one that dropout uses
         )
 
@@ -69,18 +75,24 @@ class Loader:
     def __iter__(self) -> Iterator[list[Batch]]:
         for _ in range(len(self._loader)):
             asked = time.perf_counter()
-            micro_batches = next(self._steps)
+            prepared = next(self._steps)
             self.waited += time.perf_counter() - asked
-            if isinstance(micro_batches, ShardloopError):
-                raise micro_batches
-            yield [batch.to(self.device) for batch in micro_batches]
+            for micro_batches in prepared:
+                if isinstance(micro_batches, ShardloopError):
+                    raise micro_batches
+                yield [batch.to(self.device) for batch in micro_batches]
 
 
 def _unchanged(item: Any) -> Any:
     return item
 
 
-def _exit_with_parent(worker: int) -> None:
+def _start_worker(worker: int) -> None:
+    gc.freeze()  # or each full collection would visit, and so copy, all the objects of the rank
+    _exit_with_parent()
+
+
+def _exit_with_parent() -> None:
     """A worker whose rank was killed can stay blocked on their pipe for ever."""
     parent = multiprocessing.parent_process()
 
