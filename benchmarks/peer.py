@@ -18,7 +18,7 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from trainer.allocator import keep_freed_memory
+from trainer.allocator import keep_freed_memory, use_huge_pages
 from trainer.arguments import parse_config
 from trainer.data.reader import Sequence
 from trainer.distributed import connect
@@ -136,6 +136,8 @@ def validation_loss(model: Any, plan: Plan) -> float:
 
 def main() -> None:
     kind, module, *argv = sys.argv[1:]
+    if kind == "bare":
+        use_huge_pages()
     config, hooks = parse_config(argv, sft=module == "sft"), Hooks(None)
     ranks, tokenizer = connect(config.device, config.rank_timeout), open_tokenizer(config, hooks)
     start = load_model(config, tokenizer, hooks.get)

@@ -23,12 +23,15 @@ from trainer.run import DTYPES, StepResult
 
 
 class DDPEngine:
-    def __init__(self, objective: Objective, config: Config, ranks: Ranks, filler: Batch, own: Any) -> None:
+    def __init__(
+        self, objective: Objective, config: Config, ranks: Ranks, filler: Batch, optimizer: Any
+    ) -> None:
         self.ranks = ranks
         self.model = DistributedDataParallel(
             objective, find_unused_parameters=objective.has_unused_parameters, gradient_as_bucket_view=True
         )
-        self.optimizer, self.scheduler = make_optimizer(objective.model, config, own)  # `own` is a hook's
+        # AdamW with warm-up and decay, unless the user's hooks file has made an `optimizer`.
+        self.optimizer, self.scheduler = make_optimizer(objective.model, config, optimizer)
         self.max_grad_norm = config.max_grad_norm or math.inf
 
         # The weights stay in fp32; autocast runs the matrix products in half precision. fp16 has so
@@ -43,6 +46,7 @@ class DDPEngine:
             loss_sums = self.model(filler.to(ranks.device))
         loss_sums.sum().backward()
         self.clear_gradients()
+        self.model.require_backward_grad_sync = ranks.count > 1  # a lone rank has nobody to average with
 
     def clear_gradients(self) -> None:
         # Zeroed in place, they stay in DDP's buckets without a second copy. An unused weight's must be None.

@@ -25,11 +25,13 @@ from trainer.zero.state import ShardedState
 
 
 class DeepSpeedEngine:
-    def __init__(self, objective: Objective, config: Config, ranks: Ranks, filler: Batch, own: Any) -> None:
+    def __init__(
+        self, objective: Objective, config: Config, ranks: Ranks, filler: Batch, optimizer: Any
+    ) -> None:
         assert config.zero
         self.ranks, self.objective, self.partitions_weights = ranks, objective, config.partitions_weights
-        own = cpu_adam(objective, config, ranks) if own is None else own
-        self.optimizer, self.scheduler = make_optimizer(objective.model, config, own)
+        optimizer = cpu_adam(objective, config, ranks) if optimizer is None else optimizer
+        self.optimizer, self.scheduler = make_optimizer(objective.model, config, optimizer)
         self.scheduled_groups = self.optimizer.param_groups  # DeepSpeed gets those that are not empty
 
         # DeepSpeed's forward turns autocast off, so the objective turns it on again inside. ZeRO-3

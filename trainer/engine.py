@@ -32,5 +32,4 @@ class Engine(Protocol):
 
 def add_up(ranks: Ranks, micro_batches: list[Batch], losses: list[Tensor]) -> Sums:
     tokens = sum(batch.token_count for batch in micro_batches)
-    pairs = sum(length**2 for batch in micro_batches if batch.token_count for length in batch.lengths)
-    return Sums(*ranks.sum(*torch.stack(losses).sum(0).tolist(), tokens, pairs))
+    return Sums(*ranks.sum(*torch.stack(losses).sum(0).tolist(), tokens))

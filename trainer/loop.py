@@ -26,7 +26,7 @@ def train(run: Run, plan: Plan, engine: Engine, meter: Meter, saver: Saver, hook
         for micro_batches in loader:
             run.step += 1
             try:
-                meter.add(engine.step(micro_batches))
+                meter.add(micro_batches, engine.step(micro_batches))
             except FloatingPointError:
                 raise divergence(plan, run.step) from None
 

@@ -19,6 +19,7 @@ from tqdm import tqdm
 
 from data_tools.storage import write_atomically
 from trainer.board import Board
+from trainer.data.batch import Batch
 from trainer.model.cost import Cost
 from trainer.run import Run, StepResult
 
@@ -50,7 +51,7 @@ class Meter:
     def __enter__(self) -> None:
         self._began = self._counted_to = time.perf_counter()
         self._at_last_line = (self._began, self.totals.tokens, 0.0)
-        self._operations = 0.0  # since the last line
+        self._operations = 0.0  # of this rank, since the last line
         wanted = self.run.config.tensorboard and self.run.is_main
         self._board = Board(self.run.config.output_dir, self.run.step) if wanted else None
         shown = self.run.is_main and sys.stdout.isatty()
@@ -64,11 +65,11 @@ class Meter:
         if self._board:
             self._board.close()
 
-    def add(self, result: StepResult) -> None:
+    def add(self, micro_batches: list[Batch], result: StepResult) -> None:
         totals, self._latest = self.totals, result
         totals.tokens += int(result.sums.tokens)
         totals.labels += int(result.labels)
-        self._operations += self.cost.of(result.sums.tokens, result.labels, result.sums.pairs)
+        self._operations += sum(map(self.cost.of, micro_batches))
         self.run.loss = result.sums.loss / result.labels if result.labels else None
         now = time.perf_counter()
         totals.seconds, self._counted_to = totals.seconds + now - self._counted_to, now
@@ -94,7 +95,8 @@ class Meter:
             log.warning("no token has had a label so far, so nothing is learnt; look with --show_step 1")
         then, tokens_then, waited_then = self._at_last_line
         self._at_last_line = (now, totals.tokens, waited)
-        tflops, self._operations = self._operations / 1e12 / (now - then) / self.run.ranks.count, 0.0
+        (operations,) = self.run.ranks.sum(self._operations)  # ranks wait here
+        tflops, self._operations = operations / 1e12 / (now - then) / self.run.ranks.count, 0.0
         line: dict[str, Any] = {
             "step": self.run.step,
             "loss": totals.loss,

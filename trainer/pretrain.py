@@ -9,6 +9,7 @@ import time
 from dataclasses import replace
 
 from trainer import failure
+from trainer.allocator import use_huge_pages
 from trainer.arguments import parse_config
 from trainer.checkpoint import load_weights
 from trainer.config import Config
@@ -77,6 +78,7 @@ def pretrain(config: Config, ranks: Ranks) -> None:
 
 
 def main(sft: bool = False) -> None:
+    use_huge_pages()
     log_to_console()
     with failure.starting():
         config = parse_config(sft=sft)

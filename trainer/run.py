@@ -18,7 +18,6 @@ class Sums:
     loss: float
     balance: float  # an MoE's weighted balance loss, on the same scale
     tokens: float
-    pairs: float  # of tokens within a sequence
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from data_tools.errors import ShardloopError
+from data_tools.index import Index
 from data_tools.report import render
 from trainer.data.steps import Steps
 from trainer.model.tuning import unwrapped
@@ -53,7 +54,13 @@ def describe_plan(plan: Plan, model: Any, optimiser: str | None) -> str:
 
 def _counts(steps: Steps) -> str:
     index = steps.order.index
-    return f"{index.records:,} records, {index.tokens:,} tokens, {steps.order.size:,} sequences"
+    mix = f", mixed with repeats of {_repeats(index)}" if index.sources else ""
+    return f"{index.records:,} records, {index.tokens:,} tokens{mix}, {steps.order.size:,} sequences"
+
+
+def _repeats(index: Index, most: int = 6) -> str:
+    shown = ", ".join(f"{float(source.repeat):g}" for source in index.sources[:most])
+    return f"({shown}{', ...' * (len(index.sources) > most)})"
 
 
 def describe_step(plan: Plan, step: int, tokenizer: Any) -> str:

@@ -9,7 +9,7 @@ import reference
 import torch
 from support import column, start, start_cases, weights, write_json
 
-from trainer.model import attention, head
+from trainer.model import head, kernels
 from trainer.model.objective import Packed
 
 pytestmark = [
@@ -47,8 +47,8 @@ def test_a_kernel_and_its_gradients_equal_attention_by_its_formula(kernel, dtype
             enumerate(t.double() for t in (output, *torch.autograd.grad(output, leaves, upstream.to(dtype))))
         )
 
-    where = (attention.Boundaries(LENGTHS, upstream.device), attention.Pattern(causal, None, 0.125, 0.0))
-    actual = results(lambda *qkv: getattr(attention, kernel)(*qkv, *where), dtype)
+    where = (kernels.Boundaries(LENGTHS, upstream.device), kernels.Pattern(causal, None, 0.125, 0.0))
+    actual = results(lambda *qkv: getattr(kernels, kernel)(*qkv, *where), dtype)
     expected = results(lambda *qkv: reference.attention(*qkv, LENGTHS, causal, None, 0.125), torch.float64)
     assert reference.relative_error(actual, expected) < tolerance
 
@@ -58,8 +58,8 @@ def test_the_flash_kernel_drops_the_same_weights_forwards_and_backwards():
     needs_ampere()
     torch.manual_seed(0)
     query, key, value = (torch.randn(sum(LENGTHS), 4, 64, device="cuda", dtype=torch.half) for _ in range(3))
-    where = (attention.Boundaries(LENGTHS, query.device), attention.Pattern(False, None, None, 0.5))
-    output = attention.jagged(query, key, value.requires_grad_(), *where)
+    where = (kernels.Boundaries(LENGTHS, query.device), kernels.Pattern(False, None, None, 0.5))
+    output = kernels.jagged(query, key, value.requires_grad_(), *where)
     (gradient,) = torch.autograd.grad(output, value, output.detach())
     assert (value.float() * gradient).sum().item() == pytest.approx(
         output.float().square().sum().item(), rel=1e-2

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForMaskedLM
 from data_tools.errors import ShardloopError
 from trainer.data.batch import filler, pack
 from trainer.data.reader import Sequence
-from trainer.model import attention, head
+from trainer.model import head, kernels
 from trainer.model.probe import choose_objective
 
 RECORDS = masked_records([(3, 1), (19, 6), (7, 0), (7, 7), (1, 1), (30, 2)])
@@ -64,13 +64,13 @@ def test_loss_and_gradients_equal_the_models_own(kind, layout):
 
 @pytest.mark.parametrize(
     ("kernel", "causal", "window"),
-    list(product([attention.by_length, attention.dense], [False, True], [None, 3])),
+    list(product([kernels.by_length, kernels.dense], [False, True], [None, 3])),
 )
 def test_every_kernel_equals_attention_by_its_formula(kernel, causal, window):
     lengths = (1, 4, 4, 9, 2)
     tensors = [torch.randn(20, 2, 8, generator=torch.manual_seed(n), requires_grad=True) for n in range(3)]
-    boundaries = attention.Boundaries(lengths, torch.device("cpu"))
-    actual = kernel(*tensors, boundaries, attention.Pattern(causal, window, 0.3, 0.0))
+    boundaries = kernels.Boundaries(lengths, torch.device("cpu"))
+    actual = kernel(*tensors, boundaries, kernels.Pattern(causal, window, 0.3, 0.0))
     expected = reference.attention(*tensors, lengths, causal, window, 0.3)
     torch.testing.assert_close(actual, expected)
     direction = torch.randn_like(actual)
@@ -82,8 +82,8 @@ def test_every_kernel_equals_attention_by_its_formula(kernel, causal, window):
 def test_the_flash_operator_takes_our_arguments_and_has_a_gradient():
     """On tensors without values, as it runs only on a GPU. test_gpu.py checks the values."""
     tensors = [torch.empty(20, 2, 8, device="meta", dtype=torch.half, requires_grad=True) for _ in range(3)]
-    boundaries = attention.Boundaries((1, 4, 4, 9, 2), torch.device("meta"))
-    output = attention.jagged(*tensors, boundaries, attention.Pattern(True, None, 0.3, 0.1))
+    boundaries = kernels.Boundaries((1, 4, 4, 9, 2), torch.device("meta"))
+    output = kernels.jagged(*tensors, boundaries, kernels.Pattern(True, None, 0.3, 0.1))
     assert [t.shape for t in (output, *torch.autograd.grad(output.sum(), tensors))] == [(20, 2, 8)] * 4
 
 

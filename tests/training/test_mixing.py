@@ -126,6 +126,7 @@ def test_a_run_on_a_mix_resumes_to_the_bit_and_refuses_other_repeats(
     mix("1/3")
     job = (clm if task == "clm" else {}) | {"shards_index": tmp_path / "mix", "max_steps": None, "epochs": 3}
     whole = train("whole", **job)
+    assert "mixed with repeats of (0.333333, 2.5)" in (whole / "train.log").read_text()
     epochs = Counter(math.ceil(epoch) for epoch in column(whole, "epoch"))
     assert len(epochs) == 3 and epochs[1] == epochs[2] == epochs[3] > 1
     train(**job, stop_at_step=epochs[1] + 1)

@@ -5,6 +5,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -29,8 +30,9 @@ from trainer.data.batch import pack
 from trainer.data.randomness import mixed, quick_words
 from trainer.data.reader import Sequence
 from trainer.data.steps import _dealt_by_length
-from trainer.model import attention
+from trainer.model import attention, kernels
 from trainer.model.cost import measure_cost
+from trainer.model.cross_entropy import cross_entropy_sum, lean_cross_entropy_sum
 from trainer.model.dropout import QuickDropout
 from trainer.model.head import align_vocabulary
 from trainer.model.linear import use_onednn
@@ -60,8 +62,8 @@ def test_attention_with_quick_dropout_drops_weights_of_the_formula(causal, windo
     value = torch.cat([torch.eye(length, 130) for length in lengths])[:, None].repeat(
         1, 2, 1
     )  # shows the weights
-    boundaries = attention.Boundaries(lengths, torch.device("cpu"), quick_dropout=True)
-    actual = attention.by_length(query, key, value, boundaries, attention.Pattern(causal, window, 0.3, 0.25))
+    boundaries = kernels.Boundaries(lengths, torch.device("cpu"), quick_dropout=True)
+    actual = kernels.by_length(query, key, value, boundaries, kernels.Pattern(causal, window, 0.3, 0.25))
     expected = reference.attention(query, key, value, lengths, causal, window, 0.3)
     kept = actual != 0
     torch.testing.assert_close(actual[kept], expected[kept] / 0.75)
@@ -113,9 +115,31 @@ def test_the_counted_arithmetic_is_what_torch_counts_in_a_packed_step(kind, froz
         torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
     ):
         objective(batch).sum().backward()
-    pairs = (7**2 + 20**2) * (2 if causal else 1)  # this kernel also computes the half that is masked
-    counted = measure_cost(model, causal).of(27, batch.label_count, pairs)
+    counted = measure_cost(model, causal=False).of(batch)  # this kernel also computes the half that is masked
     assert counted == pytest.approx(counter.get_total_flops(), rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["mistral", "modernbert", "qwen2"])
+def test_the_counted_attention_is_what_the_layers_masks_let_through(kind, monkeypatch):
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 3, "intermediate_size": 8}
+    causal, ids, seen = kind != "modernbert", np.arange(5, 35), []
+    own = {"sliding_window": 6, "num_key_value_heads": 2} if causal else {"local_attention": 8}
+    config = AutoConfig.for_model(kind, **sizes | own, vocab_size=40, pad_token_id=0)  # Qwen2's window is off
+    model = (AutoModelForCausalLM if causal else AutoModelForMaskedLM).from_config(config)
+    objective, batch = (
+        choose_objective(model, "packed", torch.float32, causal),
+        pack([Sequence(ids, ids * 0, ids)]),
+    )
+
+    def watch(query, boundaries, pattern):
+        seen.append(pattern.mask(30, query.device).sum().item() - 15 * causal)  # half of the diagonal
+        return kernels.by_length
+
+    monkeypatch.setattr(attention, "choose_kernel", watch)
+    objective(batch)
+    attention_alone = replace(measure_cost(model, causal), per_token=0, per_label=0)
+    assert attention_alone.of(batch) == 12 * 32 * sum(seen)
+    assert (sum(seen) < 3 * 900 / (1 + causal)) == (kind != "qwen2")
 
 
 def test_mfu_is_logged_only_against_a_stated_peak(train):
@@ -233,3 +257,27 @@ def test_onednn_gives_the_output_and_gradients_of_stock_linear_layers(frozen):
         results.append({"output": output.detach(), "rows": rows.grad} | gradients)
         assert ("_Linear" in output.grad_fn.next_functions[0][0].name()) == quick
     assert reference.relative_error(*results) < 1e-5
+
+
+@pytest.mark.parametrize("labels", [[3, -100, 0, 49, -100], [-100] * 5])
+def test_the_lean_cross_entropy_has_the_value_and_gradient_of_torchs(labels):
+    results, labels = [], torch.tensor(labels)
+    for summed in (cross_entropy_sum, lean_cross_entropy_sum):
+        logits = (30 * torch.randn(5, 50, generator=torch.manual_seed(0))).requires_grad_()
+        loss = summed(logits, labels)
+        results.append((logits, loss, torch.autograd.grad(0.3 * loss, logits)))
+    torch.testing.assert_close(*results)
+
+
+def test_a_stored_model_keeps_its_own_layers_and_our_fused_gelu(train, clm, causal_toy, tmp_path):
+    """Left to itself, transformers swaps layers for kernels from the hub at every train() and eval()."""
+    (hooks := tmp_path / "hooks.py").write_text(
+        "import torch\n"
+        "def after_train(run):\n"
+        "    output = run.model.transformer.h[0].mlp.act(torch.ones(1, requires_grad=True))\n"
+        "    seen = f'{run.model.use_kernels} {output.grad_fn.name()}'\n"
+        "    (run.config.output_dir / 'seen').write_text(seen)\n"
+    )
+    stored = {"model_config": None, "model_name_or_path": causal_toy / "gpt2", "max_steps": 1}
+    raw = {"shards_index": None, "tokenizer_dir": None, "train_file": causal_toy / "text.txt"}
+    assert (train(**clm | stored | raw, hooks=hooks) / "seen").read_text() == "False GeluBackward0"

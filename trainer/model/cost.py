@@ -1,15 +1,17 @@
 """Counts the arithmetic that a step's result needs, for the log's `tflops` and `mfu`.
 
-Only matrix products count. Padding, unlabelled logits, the masked half of causal attention and anything
-that is computed twice do not.
+Only matrix products count. Padding, unlabelled logits, scores that a causal mask or a window hides, and
+anything that is computed twice do not.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from trainer.data.batch import Batch
 from trainer.model.tuning import unwrapped
 
 # Dense half-precision TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
@@ -22,10 +24,23 @@ class Cost:
 
     per_token: float
     per_label: float
-    per_pair: float  # of two tokens in one sequence
+    per_pair: float  # of two tokens that see each other, in one layer
+    windows: Counter[int | None]  # how many layers let positions i and j meet only if |i - j| < window
 
-    def of(self, tokens: float, labels: float, pairs: float) -> float:
-        return self.per_token * tokens + self.per_label * labels + self.per_pair * pairs
+    def of(self, batch: Batch) -> float:
+        if not batch.token_count:  # a filler
+            return 0.0
+        pairs = sum(
+            layers * _pairs(length, window or length)
+            for window, layers in self.windows.items()
+            for length in batch.lengths
+        )
+        return self.per_token * batch.token_count + self.per_label * batch.label_count + self.per_pair * pairs
+
+
+def _pairs(length: int, window: int) -> int:
+    beyond = max(length - window, 0)
+    return length**2 - beyond * (beyond + 1)
 
 
 def measure_cost(model: Any, causal: bool) -> Cost:
@@ -49,8 +64,15 @@ def measure_cost(model: Any, causal: bool) -> Cost:
     heads = getattr(config, "num_attention_heads", 0)
     width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
     products = 6 if body_learns else 2  # scores and values, and the gradients of their four inputs
-    per_pair = 2 * products * width * getattr(config, "num_hidden_layers", 0) * (0.5 if causal else 1)
-    return Cost(per_token, per_label, per_pair)
+    return Cost(per_token, per_label, 2 * products * width * (0.5 if causal else 1), _windows(config, causal))
+
+
+def _windows(config: Any, causal: bool) -> Counter[int | None]:
+    window = getattr(config, "sliding_window", None)
+    if window and not causal:  # an encoder's config gives the reach to either side
+        window += 1
+    kinds = getattr(config, "layer_types", None) or ["sliding"] * getattr(config, "num_hidden_layers", 0)
+    return Counter(window if "sliding" in kind else None for kind in kinds)
 
 
 def known_peak(device: torch.device, precision: str) -> float:

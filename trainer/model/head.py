@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from data_tools.records import IGNORE
+from trainer.model.cross_entropy import CrossEntropy, cross_entropy_sum
 from trainer.model.loading import vocab_size
 
 LOGITS_PER_CHUNK = 2**26  # 256 MB in fp32
 _LARGER_ON_A_GPU = 4  # where each chunk costs the host as much time, however small it is
 
 Chunk = tuple[Tensor, Tensor]  # hidden states and their labels
-CrossEntropy = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,6 @@ def align_vocabulary(model: Any, multiple: int = 64) -> None:
             return F.linear(input, F.pad(output.weight, (0, 0, 0, extra)), bias)[..., :-extra]
 
         output.forward = forward  # type: ignore[method-assign]
-
-
-def cross_entropy_sum(logits: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy(logits.float(), labels, ignore_index=IGNORE, reduction="sum")
 
 
 def head_loss(

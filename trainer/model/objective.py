@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from trainer.data.batch import Batch
-from trainer.model.attention import Boundaries
-from trainer.model.head import CrossEntropy, Lockstep, cross_entropy_sum, head_logits, head_loss, run_head
+from trainer.model.cross_entropy import CrossEntropy, cross_entropy_sum
+from trainer.model.head import Lockstep, head_logits, head_loss, run_head
+from trainer.model.kernels import Boundaries
 from trainer.model.loading import first_position
 
 _SEPARATE_EXPERT = re.compile(r"experts?[._]\d+\.")

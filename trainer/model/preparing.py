@@ -1,21 +1,20 @@
 """Takes a loaded model to the objective that an engine trains: on its device, probed, and made fast."""
 
 import logging
-from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from transformers.activations import NewGELUActivation
 
 from data_tools.errors import ShardloopError
 from trainer.allocator import keep_freed_memory
 from trainer.config import Config
 from trainer.distributed import Ranks
-from trainer.model.attention import try_flash
 from trainer.model.compiling import compile_objective
+from trainer.model.cross_entropy import lean_cross_entropy_sum
 from trainer.model.dropout import use_quick_dropout
 from trainer.model.head import align_vocabulary
+from trainer.model.kernels import try_flash
 from trainer.model.linear import suits_this_cpu, use_onednn
 from trainer.model.objective import Objective, Packed, Padded
 from trainer.model.probe import choose_layout, choose_objective, probe_batch
@@ -44,6 +43,8 @@ def make_objective(model: Any, config: Config, ranks: Ranks) -> Objective:
         if config.revision > 1:
             use_quick_dropout(model)
             objective.quick_dropout = True
+            if not config.compile:  # which fuses the plain one
+                objective.cross_entropy = lean_cross_entropy_sum
             if dtype == torch.float32 and not (config.compile or config.zero) and suits_this_cpu():
                 use_onednn(model)
     elif dtype != torch.float32 and not config.partitions_weights:
@@ -60,9 +61,9 @@ def make_objective(model: Any, config: Config, ranks: Ranks) -> Objective:
 
 def _fuse_gelu(model: Any) -> None:
     """GPT-2 spells its GELU out in eight operations, and keeps most results for the backward pass."""
-    for module in model.modules():
+    for name, module in list(model.named_modules()):
         if type(module) is NewGELUActivation:
-            module.forward = partial(F.gelu, approximate="tanh")
+            model.set_submodule(name, torch.nn.GELU(approximate="tanh"))
 
 
 def _for_zero_3(model: Any, config: Config, ranks: Ranks) -> Objective:
