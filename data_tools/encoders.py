@@ -60,9 +60,12 @@ class TextEncoder:
             return self.backend.encode_batch_fast([piece], add_special_tokens=False)[0].ids
 
         lines, unknown = [], 0
-        for ids in filter(None, in_pieces(text, encode)):
-            lines.append(text_line(ids))
-            unknown += ids.count(self.unknown)
+        try:
+            for ids in filter(None, in_pieces(text, encode)):
+                lines.append(text_line(ids))
+                unknown += ids.count(self.unknown)
+        except ValueError as error:
+            return Bad(str(error))
         if sum(len(line[0]) for line in lines) > limits.LONGEST_SHARD_LINE:
             return Bad(limits.too_long_for_a_shard())
         if not lines:

@@ -2,6 +2,7 @@
 
 LONGEST_RECORD = 2**29  # characters; a document of 100 MB fits even when JSON spells it in \u escapes
 LONGEST_SHARD_LINE = 2**30  # bytes, which is some 200 million tokens
+LONGEST_UNCUT = 2**24  # characters that the tokenizer must see at once, at over 100 bytes each
 DEEPEST_NESTING = 200  # lists and objects within each other
 
 
@@ -15,6 +16,13 @@ def too_long() -> str:
 def too_long_for_a_shard() -> str:
     return (
         f"its tokens take more than the limit of {LONGEST_SHARD_LINE:,} bytes in a shard; break the record up"
+    )
+
+
+def cannot_be_cut() -> str:
+    return (
+        f"more than the limit of {LONGEST_UNCUT:,} characters in a row give the tokenizer no place to stop, "
+        "as when one character is repeated; break the record up, or remove it"
     )
 
 

@@ -1,11 +1,14 @@
 """Trains a tokenizer on a corpus. The same text and settings give the same vocabulary."""
 
 from collections import Counter
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from data_tools.errors import ShardloopError
+from data_tools.long_text import between_words
 from data_tools.readers import Corpus
 from data_tools.tokenizer import ensure_frame, wrap
 
@@ -47,6 +50,10 @@ def _count_characters(corpus: Corpus, normalizer: normalizers.Normalizer | None)
     return sorted(counts.items(), key=lambda item: (-item[1], item[0]))
 
 
+def _texts(corpus: Corpus) -> Iterator[str]:
+    return chain.from_iterable(map(between_words, corpus.documents("counting words")))
+
+
 def _wordpiece(corpus: Corpus, vocab_size: int, lowercase: bool) -> Tokenizer:
     def around(model: models.Model) -> Tokenizer:
         tokenizer = Tokenizer(model)
@@ -77,7 +84,7 @@ def _wordpiece(corpus: Corpus, vocab_size: int, lowercase: bool) -> Tokenizer:
         limit_alphabet=len(alphabet),
         show_progress=False,
     )
-    learner.train_from_iterator(corpus.documents("counting words"), trainer)
+    learner.train_from_iterator(_texts(corpus), trainer)
     tokenizer = around(models.WordPiece(learner.get_vocab(), unk_token="[UNK]"))
     tokenizer.add_special_tokens(_BERT_SPECIALS)
     return tokenizer
@@ -95,7 +102,7 @@ def _bpe(corpus: Corpus, vocab_size: int, lowercase: bool) -> Tokenizer:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator(corpus.documents("counting words"), trainer)
+    tokenizer.train_from_iterator(_texts(corpus), trainer)
     return tokenizer
 
 

@@ -5,13 +5,13 @@ import os
 import shutil
 import subprocess
 import sys
-from itertools import count
+from itertools import count, cycle
 from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer, models, normalizers, trainers
 
-from data_tools import build, encoders, long_text, workers
+from data_tools import build, encoders, limits, long_text, workers
 from data_tools.__main__ import main
 from data_tools.draft import Draft
 from data_tools.index import load_index
@@ -258,3 +258,55 @@ def test_a_long_document_is_tokenised_in_pieces_to_the_same_ids(
     backend = load_tokenizer(str(source)).backend_tokenizer
     assert ids_in("out") == [backend.encode(text, add_special_tokens=False).ids]
     assert len(list(long_text.in_pieces(text, lambda t: backend.encode(t, add_special_tokens=False).ids))) > 5
+
+
+@pytest.mark.parametrize("kind", ["wordpiece", "bpe", "char"])
+def test_a_document_without_word_ends_is_tokenised_in_pieces_too(kind, trained, sentences, monkeypatch):
+    monkeypatch.setattr(long_text, "PIECE", 2100)
+    backend, sizes = load_tokenizer(str(trained[kind])).backend_tokenizer, []
+
+    def encode(text):
+        sizes.append(len(text))
+        return backend.encode(text, add_special_tokens=False).ids
+
+    text = "".join(filter(str.isalpha, "".join(sentences) * 100))[:30_000]
+    assert [id_ for ids in long_text.in_pieces(text, encode) for id_ in ids] == encode(text)
+    assert max(sizes[:-1]) < 6000 < sizes[-1]
+
+
+def test_a_stretch_that_cannot_be_cut_is_exact_within_the_limit_and_refused_past_it(
+    cli, ids_in, monkeypatch, capsys
+):
+    merges = [("a", "a"), ("aa", "aa")]  # so a run's tokens depend on where it began
+    Tokenizer(models.BPE({"a": 0, "aa": 1, "aaaa": 2, "b": 3}, merges)).save("tokenizer.json")
+    for module in (long_text, encoders):
+        monkeypatch.setattr(module, "PIECE", 2100)
+    Path("a.txt").write_text("b\nb" + "a" * 20_000)
+    command = [
+        "build",
+        "a.txt",
+        "--tokenizer_dir",
+        "tokenizer.json",
+        "--output_dir",
+        "out",
+        "--documents",
+        "line",
+    ]
+    cli(*command)
+    assert ids_in("out") == [[3], [3] + [2] * 5000]
+    monkeypatch.setattr(limits, "LONGEST_UNCUT", 10_000)
+    assert main(command) == 1
+    assert "a.txt:2: more than the limit of 10,000 characters" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["wordpiece", "bpe"])
+def test_a_tokenizer_learns_the_same_from_a_long_document_in_pieces(kind, cli, sentences, monkeypatch):
+    text = "".join(
+        each + gap for each, gap in zip(sentences, cycle(["  ", "a\n\n", "_。b", "字。", "it's 1 "]))
+    )
+    Path("a.txt").write_text(text, encoding="utf-8")
+    cli("tokenizer", "a.txt", "--kind", kind, "--documents", "file", "--output_dir", "whole")
+    monkeypatch.setattr(long_text, "PIECE", 1)
+    cli("tokenizer", "a.txt", "--kind", kind, "--documents", "file", "--output_dir", "pieces")
+    assert len(list(long_text.between_words(text))) > len(sentences)
+    assert Path("pieces/tokenizer.json").read_bytes() == Path("whole/tokenizer.json").read_bytes()
