@@ -35,6 +35,7 @@ class Contest:
     warmup: int = 1
     module: str = "pretrain"
     must_reach: float = math.inf  # our validation loss
+    in_turns: bool = False  # we and the bare loop share a process: see in_turns.py
 
 
 OURS, TRAINER, SORTED = (
@@ -64,7 +65,8 @@ def on_a_cpu(args: argparse.Namespace, folder: Path) -> dict[str, Contest]:
         "natural": Contest(natural + one, [OURS, Contender("Trainer", "trainer", steps=2), SORTED], 4),
         "full": Contest(full + one + flags(batch_size=8), [OURS, TRAINER], 2),
         "chat": Contest(chat + one, [OURS, TRAINER], 3, module="sft"),
-        "step": Contest(nanogpt, [OURS, Contender("bare loop", "bare")], 300, 20),
+        "step": Contest(nanogpt, [OURS, Contender("bare loop", "bare")], 300, 20, in_turns=True),
+        "compile": Contest(fast, [Contender("compiled", flags=["--compile"]), OURS], 100, 10),
         "loss": Contest(
             [],
             [

@@ -11,6 +11,8 @@ sequences and masks. Those are in memory before the clock starts. It writes `met
 import json
 import sys
 import time
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trainer.allocator import keep_freed_memory, use_huge_pages
 from trainer.arguments import parse_config
+from trainer.config import REVISION
 from trainer.data.reader import Sequence
 from trainer.distributed import connect
 from trainer.hooks import Hooks
@@ -105,12 +108,13 @@ def with_trainer(model: Any, plan: Plan, batches: list[Rows], clock: Clock) -> N
     InOrder(model, arguments, lambda one: one[0], train_dataset=batches, callbacks=[clock]).train()
 
 
-def bare(model: Any, plan: Plan, batches: list[Rows], clock: Clock) -> None:
+def bare_steps(model: Any, plan: Plan, batches: list[Rows]) -> Iterator[None]:
+    """Yields once when it is ready, and then after each step."""
     keep_freed_memory()
     optimizer, scheduler = make_optimizer(model, plan.config)
     dtype = DTYPES[plan.config.precision]
     batches = [{name: rows.to(model.device) for name, rows in batch.items()} for batch in batches]
-    clock.began = time.perf_counter()
+    yield
     for batch in batches:
         with torch.autocast(model.device.type, dtype, dtype != torch.float32):
             loss = model(**batch).loss
@@ -119,6 +123,13 @@ def bare(model: Any, plan: Plan, batches: list[Rows], clock: Clock) -> None:
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
+        yield
+
+
+def bare(model: Any, plan: Plan, batches: list[Rows], clock: Clock) -> None:
+    next(steps := bare_steps(model, plan, batches))
+    clock.began = time.perf_counter()
+    for _ in steps:
         clock.on_step_end()
 
 
@@ -142,7 +153,7 @@ def main() -> None:
     ranks, tokenizer = connect(config.device, config.rank_timeout), open_tokenizer(config, hooks)
     start = load_model(config, tokenizer, hooks.get)
     data = open_data(config, tokenizer, max_seq_length(config, start.model), hooks)
-    plan = make_plan(config, ranks, data, tokenizer, start, Past())
+    plan = make_plan(replace(config, revision=REVISION), ranks, data, tokenizer, start, Past())
     torch.distributed.destroy_process_group()
 
     model, batches = start.model.to(ranks.device).train(), batches_of(plan, by_length=kind == "sorted")

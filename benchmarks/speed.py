@@ -4,6 +4,7 @@ Each contender runs in a process of its own, turn about, so that a noisy machine
 """
 
 import argparse
+import json
 import os
 import shutil
 import tempfile
@@ -22,11 +23,11 @@ from benchmarks.harness import describe_machine, flags, python, read_metrics, ru
 @dataclass(frozen=True)
 class Result:
     speed: float  # real tokens a second; or, for a whole recipe, runs a second
-    memory: float
-    tflops: float
-    mfu: float
-    waiting: float
-    eval_loss: float | None
+    memory: float = 0
+    tflops: float = 0
+    mfu: float = 0
+    waiting: float = 0
+    eval_loss: float | None = None
 
 
 def measure(contest: Contest, contender: Contender, device: str, folder: Path) -> Result:
@@ -62,6 +63,14 @@ def measure(contest: Contest, contender: Contender, device: str, folder: Path) -
     )
 
 
+def measure_in_turns(contest: Contest, folder: Path) -> list[Result]:
+    shutil.rmtree(out := folder / "run", ignore_errors=True)
+    settings = flags(output_dir=out, cache_dir=folder / "cache", max_steps=contest.warmup + contest.steps + 1)
+    output, _ = run(python("-m", "benchmarks.in_turns", *contest.flags, *settings, "--device", "cpu"))
+    found = json.loads(next(line for line in output.splitlines() if line.startswith('{"tokens"')))
+    return [Result(found["tokens"] / seconds) for seconds in found["seconds"]]
+
+
 def cut_to(seconds: float, contest: Contest, contender: Contender, device: str, folder: Path) -> Contender:
     measure(replace(contest, steps=40, warmup=10), contender, device, folder)
     first, *_, last = (line for line in read_metrics(folder / "run") if "elapsed" in line)
@@ -93,11 +102,12 @@ def report(contest: Contest, rounds: list[list[Result]], rates: list[float]) -> 
             parts = [
                 f"{spread([1 / r.speed for r in results], '.1f')} s to a loss of {results[0].eval_loss:.3f}"
             ]
-        parts.append(f"{median(r.memory for r in results):,.0f} MB")
+        if results[0].memory:
+            parts.append(f"{median(r.memory for r in results):,.0f} MB")
         if number and not contender.equal_time:
             lead = spread([each[0].speed / each[number].speed for each in rounds], ".2f")
             parts.append(f"{contest.contenders[0].name}: {lead} times as fast")
-        if not contender.peer:
+        if results[0].tflops:
             parts.append(f"{spread([r.tflops for r in results], '.3g')} needed TFLOP/s")
             if rates:
                 share = spread([r.tflops / max(rates) for r in results], ".0%")
@@ -112,7 +122,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", help="a file with a record a line, such as WikiText-2's validation text")
     parser.add_argument("--chats", help="for the contest `chat`, such as Dolly")
-    parser.add_argument("--characters", help="for the contests `step` and `loss`: tiny Shakespeare")
+    parser.add_argument(
+        "--characters", help="for the contests `step`, `compile` and `loss`: tiny Shakespeare"
+    )
     parser.add_argument("--only", nargs="+", metavar="CONTEST")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
@@ -137,7 +149,7 @@ def main() -> None:
         if args.device == "cpu":
             words = flags(vocab_size=4096, output_dir=folder / "words")
             run(python("-m", "data_tools", "tokenizer", args.text, "--lowercase", *words))
-        needs = {"chat": "chats", "step": "characters", "loss": "characters"}
+        needs = {"chat": "chats", **dict.fromkeys(["step", "compile", "loss"], "characters")}
         for title in args.only or contests:
             if title in needs and not getattr(args, needs[title]):
                 print(f"{title}: left out, without --{needs[title]}")
@@ -146,6 +158,9 @@ def main() -> None:
             contest, rates = contests[title], list[float]()
             rounds: list[list[Result]] = [[] for _ in range(max(args.rounds, 1))]
             for results in rounds:
+                if contest.in_turns:
+                    results += measure_in_turns(contest, folder)
+                    continue
                 for contender in contest.contenders:
                     rates += matmul_rates() if args.device == "cpu" else []
                     if contender.equal_time:

@@ -222,6 +222,16 @@ def test_a_peer_of_the_benchmark_trains_on_the_trainers_tokens(kind, clm, train,
     assert column(tmp_path / "peer", "eval_loss") == pytest.approx(column(ours, "eval_loss"), rel=0.05)
 
 
+def test_taking_turns_with_the_bare_loop_times_the_trainers_own_run(clm, train, tmp_path):
+    settings = clm | {"batch_size": 14, "max_steps": 29}
+    argv = to_argv(settings | {"output_dir": tmp_path / "turns"})
+    command = [sys.executable, "-m", "benchmarks.in_turns", *argv]
+    output = subprocess.check_output(command, env=ENVIRONMENT, timeout=200, text=True)
+    found, tokens = json.loads(output.splitlines()[-1]), column(ours := train(**settings), "tokens")
+    assert found["tokens"] == tokens[27] - tokens[19] and min(found["seconds"]) > 0
+    assert column(tmp_path / "turns", "loss") == column(ours, "loss")
+
+
 def test_a_new_run_has_the_newest_revision_of_dealing_and_dropout(train):
     assert json.loads((train(max_steps=1) / "run.json").read_text())["identity"]["revision"] == 2
 
