@@ -26,6 +26,11 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
+def cause_of(error: Exception) -> str:
+    """A library's message, on one line and of bounded length."""
+    return " ".join(str(error).split())[:300] or first_line(error)
+
+
 def json_slip(text: str, position: int) -> str | None:
     """Names what people put into JSON by hand, where the parser only says what it expected."""
     found = text[position : position + 3]
@@ -47,7 +52,11 @@ def import_extra(module: str, extra: str, why: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ShardloopError(f'{why}, which needs {module}; install it: pip install ".[{extra}]"') from error
+        raise missing_extra(module, extra, why) from error
+
+
+def missing_extra(module: str, extra: str, why: str) -> ShardloopError:
+    return ShardloopError(f'{why}, which needs {module}; install it: pip install ".[{extra}]"')
 
 
 def exit_status(command: Callable[[], None]) -> int:

@@ -26,6 +26,10 @@ def cannot_be_cut() -> str:
     )
 
 
+def chat_too_long() -> str:
+    return f"a conversation of more than the limit of {LONGEST_UNCUT:,} characters; shorten or remove it"
+
+
 def too_deep() -> str:
     return f"nested deeper than the limit of {DEEPEST_NESTING} levels; mend or remove the record"
 

@@ -1,4 +1,4 @@
-"""Tokenises a very long document in pieces, with the ids that it would get whole.
+"""Hands a very long document to a tokenizer in pieces, with the result that it would give whole.
 
 The tokenizer needs over a hundred bytes of memory for each character that it is given at once.
 """
@@ -50,9 +50,14 @@ def _safe_cut(text: str, position: int, encode: Encode) -> int | None:
 
 
 def between_words(text: str) -> Iterator[str]:
-    """For training a tokenizer of ours, which counts the same words in these pieces as in the whole."""
+    """For training a tokenizer of ours, which counts the same words in these pieces as in the whole.
+
+    Only a word of millions of characters is cut, and then counts as several.
+    """
     start = 0
-    while found := _WORD_THEN_SPACE.search(text, start + PIECE):
-        yield text[start : found.start()]
-        start = found.start()
+    while len(text) - start > PIECE:
+        furthest = start + limits.LONGEST_UNCUT
+        found = _WORD_THEN_SPACE.search(text, start + PIECE, furthest)
+        yield text[start : (stop := found.start() if found else furthest)]
+        start = stop
     yield text[start:]

@@ -4,12 +4,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from data_tools.errors import ShardloopError
+from data_tools.errors import missing_extra
 
 
 def check_installed() -> None:
     if not find_spec("tensorboard"):
-        raise ShardloopError('--tensorboard needs it; install it with `pip install ".[tensorboard]"`')
+        raise missing_extra("tensorboard", "tensorboard", "--tensorboard is given")
 
 
 class Board:

@@ -151,7 +151,7 @@ def load_weights(checkpoint: Checkpoint, model: Any) -> None:
         missing = {name for name, p in model.named_parameters() if p.requires_grad} & set(report.missing_keys)
     else:
         saved, report = type(model).from_pretrained(
-            checkpoint.path, dtype=torch.float32, output_loading_info=True
+            checkpoint.path, dtype=torch.float32, output_loading_info=True, use_kernels=False
         )
         if not (missing := report["missing_keys"]):
             model.load_state_dict(saved.state_dict())

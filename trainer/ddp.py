@@ -46,7 +46,7 @@ class DDPEngine:
             loss_sums = self.model(filler.to(ranks.device))
         loss_sums.sum().backward()
         self.clear_gradients()
-        self.model.require_backward_grad_sync = ranks.count > 1  # a lone rank has nobody to average with
+        self.model.require_backward_grad_sync = ranks.count > 1  # a lone rank stays as under `no_sync`
 
     def clear_gradients(self) -> None:
         # Zeroed in place, they stay in DDP's buckets without a second copy. An unused weight's must be None.

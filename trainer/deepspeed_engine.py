@@ -28,6 +28,7 @@ class DeepSpeedEngine:
     def __init__(
         self, objective: Objective, config: Config, ranks: Ranks, filler: Batch, optimizer: Any
     ) -> None:
+        """Takes what DDPEngine takes, though only that needs the `filler`."""
         assert config.zero
         self.ranks, self.objective, self.partitions_weights = ranks, objective, config.partitions_weights
         optimizer = cpu_adam(objective, config, ranks) if optimizer is None else optimizer

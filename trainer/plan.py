@@ -4,7 +4,6 @@ The result says what every step of the run will hold, before any of it is read.
 """
 
 import logging
-import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from data_tools.errors import ShardloopError
 from data_tools.index import TEXT, Index
 from data_tools.tokenizer import TokenizerInfo, describe
+from data_tools.workers import cores
 from trainer.config import Config
 from trainer.data.checks import check_ids, check_lengths, check_token_types, separator
 from trainer.data.order import Order, StreamOrder
@@ -99,7 +99,7 @@ def make_plan(
         max_steps=max_steps,
         warmup_steps=warmup,
         eval_every=config.eval_every or config.save_every,
-        num_workers=min(config.num_workers, _cores()),
+        num_workers=min(config.num_workers, cores()),
         device=ranks.device.type,
         peak_tflops=config.peak_tflops or known_peak(ranks.device, config.precision),
         lora_alpha=config.lora_alpha or 2 * config.lora_rank,
@@ -154,10 +154,6 @@ def _task(
         quick = shuffled and config.revision > 1  # validation keeps its masks
         reader = MaskedReader(index, info, length, config.mlm_probability, config.seed, quick)
     return Order(index, reader.pieces, *shuffling), reader
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _check_ranks_agree(ranks: Ranks, settings: dict[str, Any]) -> None:

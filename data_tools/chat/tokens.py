@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from data_tools import limits
 from data_tools.records import IGNORE
 
 if TYPE_CHECKING:
@@ -46,6 +47,8 @@ class Tokens:
 
     def label(self, text: str, spans: list[Span]) -> Labelled:
         """Tokenise the text in one piece, and label the tokens of the spans, which must be in order."""
+        if len(text) > limits.LONGEST_UNCUT:
+            raise ValueError(limits.chat_too_long())
         encoding = self._backend.encode(text, add_special_tokens=False)
         ids, offsets = encoding.ids, encoding.offsets
         labels = [IGNORE] * len(ids)

@@ -1,7 +1,9 @@
 """`build`: what reaches the shards, the validation split, and what a failure leaves behind."""
 
 import errno
+import gzip
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -30,11 +32,20 @@ def test_shards_hold_the_tokenizers_own_ids_in_input_order(kind, trained, cli, t
     assert index.lengths(0, index.records).tolist() == list(map(len, expected))
 
 
-def test_real_web_text_gives_the_tokenizers_own_ids(real_data, trained, cli, ids_in):
-    source = real_data / "web/firefly_dummy_pretrain_zh.jsonl"
-    cli("build", source, "--tokenizer_dir", trained["bpe"], "--output_dir", "out")
-    texts = [json.loads(line)["text"] for line in source.read_bytes().splitlines()]
-    assert ids_in("out") == AutoTokenizer.from_pretrained(trained["bpe"])(texts)["input_ids"]
+@pytest.mark.parametrize("pattern", ["web/*", "english/*.txt", "english/books/*", "chinese/*.txt"])
+def test_real_corpora_give_the_tokenizers_own_ids(pattern, real_data, trained, cli, ids_in):
+    sources = sorted(real_data.glob(pattern))
+    tokenizer = AutoTokenizer.from_pretrained(trained["char"])  # which shows any change to the text
+    for source in sources:
+        data = source.read_bytes()
+        text = (gzip.decompress(data) if source.suffix == ".gz" else data).decode("utf-8-sig")
+        texts = [line for line in re.split("\r?\n", text) if line.strip()]
+        flags = ["--documents", "line"]
+        if ".jsonl" in source.name:
+            texts, flags = [json.loads(line)["text"] for line in texts], []
+        cli("build", source, "--tokenizer_dir", trained["char"], "--output_dir", "out", *flags)
+        assert ids_in("out") == tokenizer([text for text in texts if text.strip()])["input_ids"], source
+    assert sources
 
 
 def test_the_summary_counts_unknown_tokens_and_empty_documents(cli, to_out):

@@ -309,4 +309,6 @@ def test_a_tokenizer_learns_the_same_from_a_long_document_in_pieces(kind, cli, s
     monkeypatch.setattr(long_text, "PIECE", 1)
     cli("tokenizer", "a.txt", "--kind", kind, "--documents", "file", "--output_dir", "pieces")
     assert len(list(long_text.between_words(text))) > len(sentences)
+    monkeypatch.setattr(limits, "LONGEST_UNCUT", 4)
+    assert list(long_text.between_words("a" * 9)) == ["aaaa", "aaaa", "a"]
     assert Path("pieces/tokenizer.json").read_bytes() == Path("whole/tokenizer.json").read_bytes()

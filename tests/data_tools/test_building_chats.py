@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from data_tools import limits
+from data_tools.__main__ import main
 from data_tools.cache import open_index
 from data_tools.chat import ChatEncoder, describe_counts
 from data_tools.index import CHAT, TEXT, load_index
@@ -100,3 +102,11 @@ def test_the_format_is_never_guessed_from_the_tokenizers_path(refusal, trained):
     folder = shutil.copytree(trained["bpe"], "models/Qwen-chatglm3-llama-chat")
     Path("a.jsonl").write_text('{"prompt": "Marta", "completion": "nets"}')
     assert "pass --chat_format" in refusal("build", "a.jsonl", "--tokenizer_dir", folder, "--output_dir", "o")
+
+
+def test_a_conversation_too_long_to_tokenise_is_refused_by_its_place(as_chat, monkeypatch, capsys):
+    records = [{"prompt": "Hello", "completion": reply} for reply in ("Yes", "No " * 2000)]
+    Path("chats.jsonl").write_text("\n".join(map(json.dumps, records)))
+    monkeypatch.setattr(limits, "LONGEST_UNCUT", 5000)
+    assert main(["build", "chats.jsonl", *map(str, as_chat)]) == 1
+    assert "chats.jsonl:2: a conversation of more than the limit of 5,000" in capsys.readouterr().err

@@ -198,12 +198,22 @@ def test_chat_shards_that_are_too_long_are_never_cut_silently(refused, chat, cau
 
 
 @pytest.mark.parametrize(
-    "recipe", ["nanogpt", "continue-causal", "two-stage-1", "two-stage-2", "chat", "chat-lora"]
+    "recipe",
+    [
+        "nanogpt",
+        "fast-causal",
+        "fast-masked",
+        "continue-causal",
+        "two-stage-1",
+        "two-stage-2",
+        "chat",
+        "chat-lora",
+    ],
 )
 def test_a_recipe_runs(recipe, causal_toy, tmp_path):
     model = (
         {"tokenizer_dir": causal_toy / "bpe"}
-        if recipe == "nanogpt"
+        if recipe.startswith(("nanogpt", "fast"))
         else {"model_name_or_path": causal_toy / "llama"}
     )
     data = {"train_file": causal_toy / "text.txt"}

@@ -190,5 +190,6 @@ for sys.argv[1:] in json.loads(sys.argv[1]):
     result = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT, timeout=200)
     assert (tmp_path / "out" / "final").exists() and result.returncode == 1
     assert (
-        result.stderr == 'error: --deepspeed needs DeepSpeed; install it with `pip install ".[deepspeed]"`\n'
+        result.stderr
+        == 'error: this run uses ZeRO, which needs deepspeed; install it: pip install ".[deepspeed]"\n'
     )

@@ -2,10 +2,14 @@
 
 import json
 import math
+import os
+import pty
 import re
 import shutil
 import subprocess
 import sys
+import termios
+from contextlib import suppress
 
 import pytest
 import torch
@@ -17,6 +21,7 @@ from support import (
     metrics,
     saved_steps,
     start,
+    to_argv,
     trainer_state,
     weights,
     write_shard,
@@ -200,3 +205,19 @@ def test_help_comes_in_groups_without_loading_torch(module):
     result = subprocess.run(command, capture_output=True, text=True, check=True, env=ENVIRONMENT)
     assert f"-m {module}" in result.stdout and "\noptimiser:\n" in result.stdout
     assert "argparse" in result.stderr and "torch" not in result.stderr
+
+
+def test_a_terminal_gets_a_bar_with_the_time_left_and_whole_log_lines(base, tmp_path):
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 160))
+    command = [sys.executable, "-m", "trainer.pretrain", *to_argv(base | {"output_dir": tmp_path / "out"})]
+    environment, shown = ENVIRONMENT | {"TQDM_MININTERVAL": "0"}, b""
+    with subprocess.Popen(command, stdout=terminal, stderr=terminal, env=environment) as process:
+        os.close(terminal)
+        with suppress(OSError), open(screen, "rb", buffering=0) as reader:  # Linux raises at the end
+            while chunk := reader.read(4096):
+                shown += chunk
+    assert process.returncode == 0
+    assert re.search(r"4/8 \[\d\d:\d\d<\d\d:\d\d", shown.decode())
+    lines = [line.rpartition("\r")[2] for line in shown.decode().split("\r\n")]  # what stays on the screen
+    assert sum(line.startswith("step ") for line in lines) == 8 and not any("%|" in line for line in lines)

@@ -2,10 +2,12 @@
 
 import json
 import pickle
+import platform
 import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from support import (
     TINY,
     assert_same_run,
     column,
+    start,
     start_cases,
     to_argv,
     trainer_state,
@@ -279,10 +282,13 @@ def test_the_lean_cross_entropy_has_the_value_and_gradient_of_torchs(labels):
     torch.testing.assert_close(*results)
 
 
-def test_a_stored_model_keeps_its_own_layers_and_our_fused_gelu(train, clm, causal_toy, tmp_path):
+@pytest.mark.parametrize("from_hook", [False, True])
+def test_a_stored_model_keeps_its_own_layers_and_our_fused_gelu(from_hook, train, clm, causal_toy, tmp_path):
     """Left to itself, transformers swaps layers for kernels from the hub at every train() and eval()."""
     (hooks := tmp_path / "hooks.py").write_text(
-        "import torch\n"
+        "import torch, transformers\n"
+        "def get_model(config):\n"
+        f"    if {from_hook}: return transformers.GPT2LMHeadModel.from_pretrained(config.model_name_or_path)\n"
         "def after_train(run):\n"
         "    output = run.model.transformer.h[0].mlp.act(torch.ones(1, requires_grad=True))\n"
         "    seen = f'{run.model.use_kernels} {output.grad_fn.name()}'\n"
@@ -291,3 +297,22 @@ def test_a_stored_model_keeps_its_own_layers_and_our_fused_gelu(train, clm, caus
     stored = {"model_config": None, "model_name_or_path": causal_toy / "gpt2", "max_steps": 1}
     raw = {"shards_index": None, "tokenizer_dir": None, "train_file": causal_toy / "text.txt"}
     assert (train(**clm | stored | raw, hooks=hooks) / "seen").read_text() == "False GeluBackward0"
+
+
+@pytest.mark.skipif(
+    platform.libc_ver()[0] != "glibc" or not Path("/sys/kernel/mm/transparent_hugepage").exists(),
+    reason="needs glibc, and a Linux with transparent huge pages",
+)
+def test_a_cpu_run_asks_for_huge_pages_and_keeps_what_it_frees(base, tmp_path):
+    (hooks := tmp_path / "hooks.py").write_text(
+        "import torch\n"
+        "def before_train(run):\n"
+        "    address = torch.ones(10**7).data_ptr()  # and freed at once\n"
+        "    for line in open('/proc/self/smaps'):\n"
+        "        if '-' in (span := line.split()[0]):\n"
+        "            first, last = (int(end, 16) for end in span.split('-'))\n"
+        "        if span == 'VmFlags:' and first <= address < last:\n"
+        "            print('still mapped:', 'hg' in line.split())\n"
+    )
+    settings = base | {"max_steps": 1, "hooks": hooks, "output_dir": tmp_path / "out"}
+    assert "still mapped: True" in start(0, settings).succeed()

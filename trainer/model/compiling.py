@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from data_tools.errors import ShardloopError
+from data_tools.errors import ShardloopError, cause_of
 from trainer.data.batch import Batch
 from trainer.model.objective import Objective
-from trainer.model.pretrained import cause_of
 
 log = logging.getLogger("shardloop")
 

@@ -16,6 +16,7 @@ from trainer.model.tuning import unwrapped
 
 # Dense half-precision TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+_WITHOUT_PAIRS = ("linear_attention", "mamba", "conv", "mlp", "moe")  # kinds of layer
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def _windows(config: Any, causal: bool) -> Counter[int | None]:
     if window and not causal:  # an encoder's config gives the reach to either side
         window += 1
     kinds = getattr(config, "layer_types", None) or ["sliding"] * getattr(config, "num_hidden_layers", 0)
-    return Counter(window if "sliding" in kind else None for kind in kinds)
+    return Counter(window if "sliding" in kind else None for kind in kinds if kind not in _WITHOUT_PAIRS)
 
 
 def known_peak(device: torch.device, precision: str) -> float:

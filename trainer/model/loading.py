@@ -15,14 +15,14 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from data_tools.chat import ChatInfo
-from data_tools.errors import ShardloopError
+from data_tools.errors import ShardloopError, cause_of
 from data_tools.inputs import expand_home
 from data_tools.storage import json_checksum
 from data_tools.tokenizer import vocabulary_size
 from trainer.config import Config
 from trainer.data.randomness import seed_for
 from trainer.model.fresh import new_model
-from trainer.model.pretrained import cause_of, hollow_pretrained, load_pretrained
+from trainer.model.pretrained import hollow_pretrained, load_pretrained
 from trainer.model.tuning import add_lora, enable_gradient_checkpointing, freeze_body, has_adapter, unwrapped
 
 log = logging.getLogger("shardloop")
@@ -93,10 +93,10 @@ def _own_model(model: Any, config: Config) -> StartingModel:
             f"get_model returned a {type(model).__name__}; return a transformers model with a language "
             "modelling head, or None"
         )
+    if getattr(unwrapped(model), "use_kernels", False):  # transformers' default: see `open_model`
+        unwrapped(model).use_kernels = False
     shapes = [(name, *p.shape, p.requires_grad) for name, p in model.named_parameters()]
-    if config.lora_rank or has_adapter(
-        model
-    ):  # no checkpoint holds the base, so it must come again as it was
+    if config.lora_rank or has_adapter(model):  # no checkpoint holds the base, so it must come as it was
         base = [p for p in model.parameters() if config.lora_rank or not p.requires_grad]
         shapes += [tuple(p.flatten()[:: p.numel() // 16 + 1].float().tolist()) for p in base]
     return StartingModel(model.float(), json_checksum(shapes))

@@ -30,10 +30,6 @@ def auto_class(causal: bool) -> Any:
     return AutoModelForCausalLM if causal else AutoModelForMaskedLM
 
 
-def cause_of(error: Exception) -> str:
-    return " ".join(str(error).split())[:300] or first_line(error)
-
-
 def open_model(source: str, causal: bool, trust_remote_code: bool) -> tuple[Any, dict[str, Any]]:
     """The model in fp32, and transformers' report of the missing and unexpected weights."""
     if not Path(source).exists():

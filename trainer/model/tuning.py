@@ -5,9 +5,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from data_tools.errors import ShardloopError
+from data_tools.errors import ShardloopError, cause_of, import_extra
 from trainer.config import Config
-from trainer.model.pretrained import cause_of
 
 # The names under which models keep their position table, and the norm that follows their embeddings.
 _AT_THE_INPUT = re.compile(r"wpe|(pos|rel)\w*emb|emb\w*pos|emb.*norm|norm\w*emb", re.IGNORECASE)
@@ -48,11 +47,7 @@ def add_lora(model: Any, config: Config) -> Any:
 
 
 def import_peft() -> Any:
-    try:
-        import peft
-    except ImportError as error:
-        raise ShardloopError('LoRA needs peft; install it with `pip install ".[lora]"`') from error
-    return peft
+    return import_extra("peft", "lora", "this is a LoRA run")
 
 
 def has_adapter(model: Any) -> bool:

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from data_tools.errors import ShardloopError
+from data_tools.errors import ShardloopError, missing_extra
 from data_tools.inputs import expand_home
 from data_tools.storage import read_json
 from trainer.arguments import RIVALS, SETTINGS, check_together, converted
@@ -26,7 +26,7 @@ def settle_deepspeed(config: Config, from_hook: Any, rank_count: int) -> Config:
     if from_hook is None and not config.deepspeed:
         return config
     if not find_spec("deepspeed"):
-        raise ShardloopError('--deepspeed needs DeepSpeed; install it with `pip install ".[deepspeed]"`')
+        raise missing_extra("deepspeed", "deepspeed", "this run uses ZeRO")
     if config.device not in ("auto", "cpu", "cuda", "cuda:0"):
         raise ShardloopError(
             f"--device {config.device}: DeepSpeed starts at GPU 0; choose GPUs with CUDA_VISIBLE_DEVICES"

@@ -15,12 +15,11 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
-from data_tools.errors import ShardloopError, first_line
+from data_tools.errors import ShardloopError, cause_of, first_line
 from data_tools.storage import locked
 from trainer.config import Config, Zero
 from trainer.distributed import Ranks
 from trainer.model.objective import Objective
-from trainer.model.pretrained import cause_of
 from trainer.optim import decay_groups
 
 log = logging.getLogger("shardloop")
