@@ -288,7 +288,8 @@ def test_a_stored_model_keeps_its_own_layers_and_our_fused_gelu(from_hook, train
     (hooks := tmp_path / "hooks.py").write_text(
         "import torch, transformers\n"
         "def get_model(config):\n"
-        f"    if {from_hook}: return transformers.GPT2LMHeadModel.from_pretrained(config.model_name_or_path)\n"
+        f"    if {from_hook}:\n"
+        "        return transformers.GPT2LMHeadModel.from_pretrained(config.model_name_or_path)\n"
         "def after_train(run):\n"
         "    output = run.model.transformer.h[0].mlp.act(torch.ones(1, requires_grad=True))\n"
         "    seen = f'{run.model.use_kernels} {output.grad_fn.name()}'\n"
