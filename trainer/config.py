@@ -240,6 +240,10 @@ class Config:
         return self.task != "mlm"  # but clm, or sft
 
     @property
+    def alpha_of_lora(self) -> float:
+        return self.lora_alpha or 2 * self.lora_rank
+
+    @property
     def cache(self) -> Path:
         return self.cache_dir or self.output_dir / "cache"
 

@@ -102,7 +102,7 @@ def make_plan(
         num_workers=min(config.num_workers, cores()),
         device=ranks.device.type,
         peak_tflops=config.peak_tflops or known_peak(ranks.device, config.precision),
-        lora_alpha=config.lora_alpha or 2 * config.lora_rank,
+        lora_alpha=config.alpha_of_lora,
     )
 
     identity = {name: getattr(config, name) for name in _DECIDING} | {"betas": list(config.betas)}

@@ -34,7 +34,7 @@ def add_lora(model: Any, config: Config) -> Any:
         model.name_or_path = str(Path(model.name_or_path).resolve())
     adapters = peft.LoraConfig(
         r=config.lora_rank,
-        lora_alpha=config.lora_alpha or 2 * config.lora_rank,
+        lora_alpha=config.alpha_of_lora,
         lora_dropout=config.lora_dropout,
         target_modules="all-linear",
         task_type="CAUSAL_LM" if config.causal else None,
