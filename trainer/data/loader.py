@@ -6,6 +6,7 @@ Any worker can prepare any step from its number alone, so the worker count chang
 import gc
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 import time
@@ -16,6 +17,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from data_tools.errors import ShardloopError
+from trainer.allocator import keep_freed_memory
 from trainer.data.batch import Batch
 from trainer.data.steps import Steps
 from trainer.stopping import STOP_SIGNALS
@@ -48,7 +50,7 @@ class Loader:
             batch_size=together,
             sampler=numbers,
             num_workers=min(workers, -(-len(numbers) // together)),
-            collate_fn=_unchanged,
+            collate_fn=_Pickled if workers else _unchanged,
             pin_memory=device.type == "cuda",  # so that copies to the GPU need not block
             worker_init_fn=_start_worker,
             generator=torch.Generator(),  # else it would draw from the one that dropout uses
@@ -83,12 +85,23 @@ class Loader:
                 yield [batch.to(self.device) for batch in micro_batches]
 
 
+class _Pickled:
+    """Arrives as the item itself. Left to the queue's thread, pickling would fight the worker for the GIL."""
+
+    def __init__(self, item: Any) -> None:
+        self.data = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.data,)
+
+
 def _unchanged(item: Any) -> Any:
     return item
 
 
 def _start_worker(worker: int) -> None:
     gc.freeze()  # or each full collection would visit, and so copy, all the objects of the rank
+    keep_freed_memory()
     _exit_with_parent()
 
 
