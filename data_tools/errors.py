@@ -56,7 +56,14 @@ def import_extra(module: str, extra: str, why: str) -> Any:
 
 
 def missing_extra(module: str, extra: str, why: str) -> ShardloopError:
-    return ShardloopError(f'{why}, which needs {module}; install it: pip install ".[{extra}]"')
+    """Names the extra's packages where it can: who installed a wheel has no project folder to run pip in."""
+    from importlib import metadata  # slow to import
+
+    installed = next(iter(metadata.distributions(name="shardloop")), None)
+    needs = [line.partition(";") for line in (installed and installed.requires) or ()]
+    packages = [name.strip() for name, _, when in needs if when.strip() == f'extra == "{extra}"']
+    listed = " ".join(f'"{name}"' for name in packages or [f".[{extra}]"])
+    return ShardloopError(f"{why}, which needs {module}; install it: pip install {listed}")
 
 
 def exit_status(command: Callable[[], None]) -> int:

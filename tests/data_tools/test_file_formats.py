@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 import random
+import re
 import sys
 from pathlib import Path
 
@@ -165,7 +166,9 @@ def test_a_missing_extra_gives_the_install_command(module, content, extra, refus
     monkeypatch.setitem(sys.modules, module, None)
     Path("a").write_bytes(content)
     message = refusal("build", "a", *to_out)
-    assert message.startswith("a is ") and message.endswith(f'pip install ".[{extra}]"')
+    assert message.startswith("a is ") and re.search(f'pip install "{module}>=[0-9.]+"$', message)
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [])  # run from a bare checkout
+    assert refusal("build", "a", *to_out).endswith(f'pip install ".[{extra}]"')
 
 
 def test_parquet_and_arrow_are_read_by_content_beside_any_other_columns(pa, read):

@@ -189,7 +189,7 @@ for sys.argv[1:] in json.loads(sys.argv[1]):
     command = [sys.executable, "-c", program, json.dumps([plain, [*plain, "--deepspeed", "zero2"]])]
     result = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT, timeout=200)
     assert (tmp_path / "out" / "final").exists() and result.returncode == 1
-    assert (
-        result.stderr
-        == 'error: this run uses ZeRO, which needs deepspeed; install it: pip install ".[deepspeed]"\n'
+    assert result.stderr == (
+        "error: this run uses ZeRO, which needs deepspeed; "
+        'install it: pip install "deepspeed<0.21,>=0.20.3" "ninja"\n'
     )

@@ -97,4 +97,4 @@ def test_without_matplotlib_it_gives_the_install_command(tmp_path, capsys, monke
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     run = run_folder(tmp_path / "run", [{"step": 1, "loss": 2}])
     assert plot.main([str(run), "--output", str(tmp_path / "a.png")]) == 1
-    assert 'pip install ".[plot]"' in capsys.readouterr().err
+    assert 'pip install "matplotlib>=3.8"' in capsys.readouterr().err
