@@ -129,4 +129,8 @@ def test_the_minimal_script_gives_the_trainers_losses_across_a_restart(job, tmp_
         assert loss == pytest.approx(losses[int(step) - 1], abs=2e-5)
         assert norm == pytest.approx(norms[int(step) - 1], rel=1e-3)
     ours, theirs = torch.load(job / "minimal.pt")["model"], weights(run / "final")
-    torch.testing.assert_close({name: ours[name] for name in theirs}, theirs, rtol=0, atol=1e-4)
+    # The softmax cancels a key's bias, so its gradient is rounding error alone, which Adam magnifies.
+    for state in (ours, theirs):
+        for name in [name for name in state if name.endswith("c_attn.bias")]:
+            state[name] = state[name].view(3, -1)[[0, 2]]  # of the queries and the values
+    torch.testing.assert_close({name: ours[name] for name in theirs}, theirs, rtol=0, atol=1e-5)
