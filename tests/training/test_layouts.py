@@ -1,6 +1,7 @@
 """The packed layout against the model's own forward, and the probe that chooses between them."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -8,13 +9,15 @@ import pytest
 import reference
 import torch
 from support import masked_records
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForMaskedLM
 
 from data_tools.errors import ShardloopError
 from trainer.data.batch import filler, pack
 from trainer.data.reader import Sequence
 from trainer.model import head, kernels
-from trainer.model.probe import choose_objective
+from trainer.model.probe import choose_objective, narrow_last_layer
+from trainer.model.tuning import enable_gradient_checkpointing
 
 RECORDS = masked_records([(3, 1), (19, 6), (7, 0), (7, 7), (1, 1), (30, 2)])
 BATCH = pack([Sequence(*map(np.array, record.values())) for record in RECORDS])
@@ -42,7 +45,8 @@ def tiny(kind="bert"):
 
 
 def objective_of(model, layout="auto"):
-    return choose_objective(model, layout, torch.float32).eval()
+    narrow_last_layer(objective := choose_objective(model, layout, torch.float32))
+    return objective.eval()
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -98,13 +102,59 @@ def test_changing_one_sequence_leaves_its_neighbours_logits_unchanged():
 
 def test_no_arithmetic_is_spent_on_padding_or_unlabelled_logits():
     objective, rows = objective_of(tiny(), "packed"), {}
-    layers = {"body": objective.model.bert.encoder.layer[1].output.dense, "head": objective.model.cls}
+    first, last = objective.model.bert.encoder.layer
+    layers = {"body": first.intermediate, "last block": last.intermediate, "head": objective.model.cls}
     for name, layer in layers.items():
         layer.register_forward_hook(
             lambda _, inputs, output, name=name: rows.update({name: output.shape[:-1]})
         )
     objective(BATCH)
-    assert rows == {"body": (1, 67), "head": (1, 17)}
+    assert rows == {"body": (1, 67), "last block": (1, 17), "head": (1, 17)}
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "electra", "distilbert", "modernbert"])
+@pytest.mark.parametrize("recomputed_later", [False, True])
+def test_narrowing_the_last_layer_changes_neither_gradients_nor_dropout(kind, recomputed_later):
+    results = []
+    for narrowed in (False, True):
+        objective = choose_objective(tiny(kind), "packed", torch.float32)
+        if narrowed:
+            narrow_last_layer(objective)
+            assert objective.last_feed_forward
+        if recomputed_later:  # as a hook might
+            enable_gradient_checkpointing(objective.model)
+        (loss := objective(BATCH)[0]).backward()
+        results.append({"loss": loss.detach()} | reference.gradients(objective.model))
+    assert reference.relative_error(*results) < 1e-5
+
+
+def mixes_positions_at_the_end(model):
+    last = model.bert.encoder.layer[-1]  # by too little for the probe of the layout to see
+    last.register_forward_hook(lambda _, inputs, output: output + 0 * output.roll(1, 1))
+
+
+def drops_within_the_block(model):
+    model.bert.encoder.layer[-1].intermediate.intermediate_act_fn = torch.nn.Dropout(0.1)
+
+
+def shares_its_layers(model):
+    model.bert.encoder.layer[0] = model.bert.encoder.layer[1]
+
+
+def recomputes_in_its_own_way(model):
+    layer = model.bert.encoder.layer[-1]
+    layer.feed_forward_chunk = partial(checkpoint, layer.feed_forward_chunk, use_reentrant=False)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [mixes_positions_at_the_end, drops_within_the_block, shares_its_layers, recomputes_in_its_own_way],
+)
+def test_the_last_layer_stays_whole_where_narrowing_might_show(change):
+    change(model := tiny())
+    objective = objective_of(model, "packed")
+    assert objective.last_feed_forward is None
+    assert all(parameter.grad is None for parameter in model.parameters())
 
 
 def test_the_head_in_chunks_equals_the_head_at_once(monkeypatch):

@@ -39,7 +39,7 @@ from trainer.model.cross_entropy import cross_entropy_sum, lean_cross_entropy_su
 from trainer.model.dropout import QuickDropout
 from trainer.model.head import align_vocabulary
 from trainer.model.linear import use_onednn
-from trainer.model.probe import choose_objective
+from trainer.model.probe import choose_objective, narrow_last_layer
 from trainer.model.tuning import freeze_body
 
 
@@ -113,12 +113,15 @@ def test_the_counted_arithmetic_is_what_torch_counts_in_a_packed_step(kind, froz
     ids = [np.arange(5, 5 + length) for length in (7, 20)]
     batch = pack([Sequence(each, each * 0, np.where(each % 3, -100, each)) for each in ids])
     objective = choose_objective(model, "packed", torch.float32, causal)
+    if not causal:
+        narrow_last_layer(objective)
     with (
         FlopCounterMode(display=False) as counter,
         torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
     ):
         objective(batch).sum().backward()
-    counted = measure_cost(model, causal=False).of(batch)  # this kernel also computes the half that is masked
+    # Not causal, as this kernel also computes the half that is masked.
+    counted = measure_cost(model, False, objective.last_feed_forward).of(batch)
     assert counted == pytest.approx(counter.get_total_flops(), rel=1e-3)
 
 

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 
 from data_tools.errors import ShardloopError, cause_of
 from trainer.data.batch import Batch
+from trainer.model.last_layer import layers_of
 from trainer.model.objective import Objective
 
 log = logging.getLogger("shardloop")
@@ -28,7 +28,7 @@ def compile_objective(objective: Objective, example: Batch, autocast: torch.auto
     torch._dynamo.config.specialize_float = True
     torch.fx.experimental._config.use_duck_shape = False  # sizes that are equal by chance stay apart
 
-    for layer in _layers(objective.model.base_model):
+    for layer in layers_of(objective.model.base_model):
         layer.forward = _in_training(layer.forward)
     objective.cross_entropy = _in_training(objective.cross_entropy)
 
@@ -43,12 +43,6 @@ def compile_objective(objective: Objective, example: Batch, autocast: torch.auto
             "Install those, or leave the flag out"
         ) from error
     objective.zero_grad()
-
-
-def _layers(body: nn.Module) -> list[nn.Module]:
-    """The members of the list that holds most of the weights."""
-    lists = [module for module in body.modules() if isinstance(module, nn.ModuleList)]
-    return list(max(lists, key=lambda found: sum(p.numel() for p in found.parameters()), default=[]))
 
 
 def _in_training(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from trainer.data.batch import Batch
+from trainer.model.last_layer import FeedForward
 from trainer.model.tuning import unwrapped
 
 # Dense half-precision TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
@@ -44,9 +45,10 @@ def _pairs(length: int, window: int) -> int:
     return length**2 - beyond * (beyond + 1)
 
 
-def measure_cost(model: Any, causal: bool) -> Cost:
+def measure_cost(model: Any, causal: bool, on_labels: FeedForward | None = None) -> Cost:
     model = unwrapped(model)
     config, in_body = model.config.get_text_config(), set(model.base_model.modules())
+    in_body -= {on_labels.first, on_labels.second} if on_labels else set()
     body_learns = any(p.requires_grad for p in model.base_model.parameters())
     per_token = per_label = 0.0
     for name, module in model.named_modules():

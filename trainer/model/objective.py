@@ -11,6 +11,7 @@ from trainer.data.batch import Batch
 from trainer.model.cross_entropy import CrossEntropy, cross_entropy_sum
 from trainer.model.head import Lockstep, head_logits, head_loss, run_head
 from trainer.model.kernels import Boundaries
+from trainer.model.last_layer import FeedForward, only_at
 from trainer.model.loading import first_position
 
 _SEPARATE_EXPERT = re.compile(r"experts?[._]\d+\.")
@@ -23,7 +24,8 @@ class Objective(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model: Any = model
-        self.has_unused_parameters = False  # set by the probe
+        self.has_unused_parameters = False  # this and the next are set by the probe
+        self.last_feed_forward: FeedForward | None = None
         self.lockstep: Lockstep | None = None  # set by the DeepSpeed engine
         self.quick_dropout = False  # this and the next are for preparing.py to change
         self.cross_entropy: CrossEntropy = cross_entropy_sum
@@ -105,9 +107,10 @@ class Packed(Objective):
     layout = "packed"
 
     def losses(self, batch: Batch, balanced: bool) -> tuple[Tensor, Tensor | float]:
-        output = self._body(batch, balanced)
         # Without labels the head still runs, on one ignored position, or DDP would wait for its gradient.
         positions = batch.labelled if batch.label_count else batch.labelled.new_zeros(1)
+        with only_at(positions, self.last_feed_forward):
+            output = self._body(batch, balanced)
         hidden = output.last_hidden_state.squeeze(0).index_select(0, positions)  # (labels, hidden)
         balance: Tensor | float = 0.0
         if balanced:  # by the model's own formula, which needs its routers' logits and none of its head's

@@ -17,7 +17,7 @@ from trainer.model.head import align_vocabulary
 from trainer.model.kernels import try_flash
 from trainer.model.linear import suits_this_cpu, use_onednn
 from trainer.model.objective import Objective, Packed, Padded
-from trainer.model.probe import choose_layout, choose_objective, probe_batch
+from trainer.model.probe import choose_layout, choose_objective, narrow_last_layer, probe_batch
 from trainer.model.tuning import unwrapped
 from trainer.run import DTYPES
 
@@ -36,6 +36,8 @@ def make_objective(model: Any, config: Config, ranks: Ranks) -> Objective:
         objective = choose_layout(model.to(device), config.layout, dtype, config.causal).train()
     else:
         objective = choose_objective(model.to(device), config.layout, dtype, config.causal)
+        if not (config.causal or config.compile or config.gradient_checkpointing):
+            narrow_last_layer(objective)
 
     if device.type == "cpu":
         if not config.zero:  # whose purpose is to give memory back

@@ -5,6 +5,7 @@ that see each other move the loss by only 1e-4. So the probe compares every toke
 """
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from trainer.data.batch import Batch, pack
 from trainer.data.randomness import uniform
 from trainer.data.reader import Sequence
 from trainer.model.attention import PACKED, NotPackable, packed_attention
+from trainer.model.last_layer import guess_feed_forward
 from trainer.model.loading import longest_sequence, vocab_size
 from trainer.model.objective import Objective, Packed, Padded
 from trainer.model.tuning import unwrapped
@@ -57,6 +59,33 @@ def choose_layout(model: Any, layout: str, dtype: torch.dtype, causal: bool) -> 
             )
             model.set_attn_implementation(own_attention)
     return objective.eval()
+
+
+def narrow_last_layer(objective: Objective) -> None:
+    """Turns last_layer.py on, if the labelled positions get the same values and the loss reads no others."""
+    block = guess_feed_forward(objective.model)
+    if not block or objective.layout != "packed" or objective.balance_weight:  # which reads every position
+        return
+    batch, seen = probe_batch(objective.model, _LENGTHS), []
+    batch = replace(batch, labelled=batch.labelled[1::3])
+
+    def poison(module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        seen.append(wanted := output[:, batch.labelled])
+        return torch.full_like(output, torch.nan).index_copy(1, batch.labelled, wanted)
+
+    try:
+        with block.second.register_forward_hook(poison):
+            with torch.no_grad():
+                objective(batch)
+            objective.last_feed_forward = block
+            (loss := objective(batch).sum()).backward()
+        exact = len(seen) == 2 and bool(loss.isfinite()) and _close(seen[1], seen[0], _TOLERANCE)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # a wrong guess can fail in any way
+        exact = False
+    objective.last_feed_forward = block if exact else None
+    objective.zero_grad()
 
 
 def probe_batch(model: Any, lengths: list[int]) -> Batch:
