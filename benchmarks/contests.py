@@ -23,6 +23,7 @@ class Contender:
     peer: str = ""  # a kind of peer.py; without one, the trainer
     flags: list[str] = field(default_factory=list)
     ranks: int = 0  # under torchrun, with a thread each; 0 is one process with all threads
+    copies: int = 1  # that run at once, knowing nothing of each other; their speeds are added
     steps: int = 0  # that are timed, if fewer than the contest's
     equal_time: bool = False  # its recipe is cut, schedule and all, to the time that the first took
 
@@ -62,7 +63,7 @@ def on_a_cpu(args: argparse.Namespace, folder: Path) -> dict[str, Contest]:
     masked = flags(train_file=args.text, tokenizer_dir=folder / "words", config=RECIPES / "fast-masked.json")
     classic = flags(model_config=folder / "bert.json", optimizer="adamw", lr=1e-3, warmup_ratio=0.06)
     return {
-        "natural": Contest(natural + one, [OURS, Contender("Trainer", "trainer", steps=2), SORTED], 4),
+        "natural": Contest(natural + one, [OURS, Contender("Trainer", "trainer", steps=2), SORTED], 8),
         "full": Contest(full + one + flags(batch_size=8), [OURS, TRAINER], 2),
         "chat": Contest(chat + one, [OURS, TRAINER], 3, module="sft"),
         "step": Contest(nanogpt, [OURS, Contender("bare loop", "bare")], 300, 20, in_turns=True),
@@ -84,8 +85,12 @@ def on_a_cpu(args: argparse.Namespace, folder: Path) -> dict[str, Contest]:
         ),
         "ranks": Contest(
             natural + flags(global_batch_size=64, batch_size=32),
-            [Contender("2 ranks", ranks=2), Contender("1 rank", ranks=1)],
-            3,
+            [
+                Contender("2 ranks", ranks=2),
+                Contender("1 rank", ranks=1),
+                Contender("1 rank, twice at once", ranks=1, copies=2),  # all that the machine can give
+            ],
+            4,
         ),
     }
 

@@ -9,7 +9,9 @@ import os
 import shutil
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -30,8 +32,8 @@ class Result:
     eval_loss: float | None = None
 
 
-def measure(contest: Contest, contender: Contender, device: str, folder: Path) -> Result:
-    shutil.rmtree(out := folder / "run", ignore_errors=True)
+def measure(contest: Contest, contender: Contender, device: str, folder: Path, copy: int = 0) -> Result:
+    shutil.rmtree(out := folder / f"run{copy or ''}", ignore_errors=True)
     settings = (
         contest.flags + contender.flags + flags(output_dir=out, cache_dir=folder / "cache", device=device)
     )
@@ -61,6 +63,13 @@ def measure(contest: Contest, contender: Contender, device: str, folder: Path) -
     return Result(
         work / seconds, memory, mean("tflops") * max(contender.ranks, 1), mean("mfu"), mean("data_wait"), loss
     )
+
+
+def measure_copies(contest: Contest, contender: Contender, device: str, folder: Path) -> Result:
+    with ThreadPoolExecutor(contender.copies) as pool:
+        one = partial(measure, contest, contender, device, folder)
+        results = list(pool.map(one, range(contender.copies)))
+    return replace(results[0], speed=sum(r.speed for r in results), tflops=sum(r.tflops for r in results))
 
 
 def measure_in_turns(contest: Contest, folder: Path) -> list[Result]:
@@ -111,7 +120,8 @@ def report(contest: Contest, rounds: list[list[Result]], rates: list[float]) -> 
             parts.append(f"{spread([r.tflops for r in results], '.3g')} needed TFLOP/s")
             if rates:
                 share = spread([r.tflops / max(rates) for r in results], ".0%")
-                parts.append(f"{share} of the matmul rate ({max(rates):.3g}, the best of {len(rates)})")
+                samples = f"{max(rates):.3g}, the best of {len(rates)}; their median is {median(rates):.3g}"
+                parts.append(f"{share} of the matmul rate ({samples})")
             if results[0].mfu:
                 parts.append(f"MFU {spread([r.mfu for r in results], '.1%')}")
             parts.append(f"{median(r.waiting for r in results):.1%} waiting for data")
@@ -165,7 +175,7 @@ def main() -> None:
                     rates += matmul_rates() if args.device == "cpu" else []
                     if contender.equal_time:
                         contender = cut_to(1 / results[0].speed, contest, contender, args.device, folder)
-                    results.append(measure(contest, contender, args.device, folder))
+                    results.append(measure_copies(contest, contender, args.device, folder))
                     print(f"  ({contender.name}: {results[-1].speed:.4g} a second)", flush=True)
             report(contest, rounds, rates)
     gpu = f"{torch.cuda.get_device_name()}, with " if args.device == "cuda" else ""

@@ -143,7 +143,7 @@ def shares_its_layers(model):
 
 def recomputes_in_its_own_way(model):
     layer = model.bert.encoder.layer[-1]
-    layer.feed_forward_chunk = partial(checkpoint, layer.feed_forward_chunk, use_reentrant=False)
+    layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
 
 @pytest.mark.parametrize(
