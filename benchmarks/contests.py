@@ -11,9 +11,11 @@ from benchmarks.harness import flags
 RECIPES = Path(__file__).parents[1] / "launch" / "recipes"
 _CLASSIC_BERT = {
     "hidden_size": 128,
-    "num_hidden_layers": 4,
+    "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "intermediate_size": 384,
+    "hidden_dropout_prob": 0.0,
+    "attention_probs_dropout_prob": 0.0,
 }
 
 
@@ -62,6 +64,7 @@ def on_a_cpu(args: argparse.Namespace, folder: Path) -> dict[str, Contest]:
     (folder / "bert.json").write_text(json.dumps(_CLASSIC_BERT))
     masked = flags(train_file=args.text, tokenizer_dir=folder / "words", config=RECIPES / "fast-masked.json")
     classic = flags(model_config=folder / "bert.json", optimizer="adamw", lr=1e-3, warmup_ratio=0.06)
+    classic += flags(batch_size=16, global_batch_size=16)
     return {
         "natural": Contest(natural + one, [OURS, Contender("Trainer", "trainer", steps=2), SORTED], 8),
         "full": Contest(full + one + flags(batch_size=8), [OURS, TRAINER], 2),

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from importlib import metadata
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 
@@ -51,6 +52,10 @@ def tokens_per_second(lines: list[dict[str, Any]], warmup: int) -> float:
     """From a line for each step, leaving out the first `warmup`."""
     first, last = lines[warmup - 1], lines[-1]
     return (last["tokens"] - first["tokens"]) / (last["elapsed"] - first["elapsed"])
+
+
+def spread(values: list[float], form: str) -> str:
+    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def toy_setup(folder: Path, records: int, hidden_size: int) -> list[str]:

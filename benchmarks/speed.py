@@ -19,7 +19,7 @@ from statistics import median
 import torch
 
 from benchmarks.contests import Contender, Contest, on_a_cpu, on_a_gpu
-from benchmarks.harness import describe_machine, flags, python, read_metrics, run
+from benchmarks.harness import describe_machine, flags, python, read_metrics, run, spread
 
 
 @dataclass(frozen=True)
@@ -96,10 +96,6 @@ def matmul_rates(count: int = 10) -> list[float]:
         torch.mm(left, right, out=out)
         rates.append(2 * left.numel() * 2048 / (time.perf_counter() - began) / 1e12)
     return rates
-
-
-def spread(values: list[float], form: str) -> str:
-    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def report(contest: Contest, rounds: list[list[Result]], rates: list[float]) -> None:
