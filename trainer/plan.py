@@ -19,7 +19,7 @@ from trainer.data.order import Order, StreamOrder
 from trainer.data.reader import LabelledReader, MaskedReader, Reader, StreamReader
 from trainer.data.steps import Steps
 from trainer.distributed import Ranks
-from trainer.model.cost import known_peak
+from trainer.model.cost import Cost, known_peak, measure_cost
 from trainer.model.loading import StartingModel, longest_sequence
 from trainer.model.tuning import unwrapped
 from trainer.resume import Past, check_same_run
@@ -45,6 +45,7 @@ class Plan:
     valid: Steps | None
     identity: dict[str, Any]
     arithmetic: dict[str, Any]
+    cost: Cost
 
 
 def choose_precision(asked: str, device: torch.device) -> str:
@@ -113,7 +114,7 @@ def make_plan(
     in_step["deepspeed"] = config.zero and config.zero.sharding
     _check_ranks_agree(ranks, identity | in_step | {"validation data": data.valid and data.valid.fingerprint})
     check_same_run(past, identity, arithmetic)
-    return Plan(config, train, valid, identity, arithmetic)
+    return Plan(config, train, valid, identity, arithmetic, measure_cost(start.model, config.causal))
 
 
 def _global_batch_size(config: Config, ranks: Ranks, past: Past) -> int:

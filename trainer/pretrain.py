@@ -21,7 +21,6 @@ from trainer.hooks import Hooks
 from trainer.logs import log_to_console
 from trainer.loop import train
 from trainer.metrics import Meter
-from trainer.model.cost import measure_cost
 from trainer.model.loading import load_model
 from trainer.model.preparing import make_objective
 from trainer.plan import choose_precision, make_plan, max_seq_length
@@ -66,11 +65,11 @@ def pretrain(config: Config, ranks: Ranks) -> None:
             return
 
         run = Run(plan.config, ranks, model, tokenizer, plan.train.per_epoch, started)
-        meter = Meter(run, measure_cost(model, config.causal, objective.last_feed_forward))
         if past.checkpoint and ranks.is_main:
             load_weights(past.checkpoint, model)  # an engine starts by sending rank 0's to the others
         kind = DeepSpeedEngine if config.zero else DDPEngine
         engine = kind(objective, plan.config, ranks, plan.train.filler(), optimizer)
+        meter = Meter(run, plan.cost)
         saver = Saver(run, plan, engine, meter, start.carried)
         if past.checkpoint:
             saver.restore(past.checkpoint)

@@ -16,8 +16,8 @@ from data_tools.errors import ShardloopError
 from trainer.data.batch import filler, pack
 from trainer.data.reader import Sequence
 from trainer.model import head, kernels
+from trainer.model.last_layer import layers_of
 from trainer.model.probe import choose_objective, narrow_last_layer
-from trainer.model.tuning import enable_gradient_checkpointing
 
 RECORDS = masked_records([(3, 1), (19, 6), (7, 0), (7, 7), (1, 1), (30, 2)])
 BATCH = pack([Sequence(*map(np.array, record.values())) for record in RECORDS])
@@ -29,7 +29,7 @@ MODELS = {
     "albert": SIZES | {"embedding_size": 16},
     "distilbert": {"dim": 32, "n_layers": 2, "n_heads": 2, "hidden_dim": 48},
     "modernbert": SIZES
-    | {"local_attention": 8}
+    | {"local_attention": 8, "attention_dropout": 0.1}
     | {f"{role}_token_id": 2 for role in ("bos", "eos", "cls", "sep")},
     "deberta-v2": SIZES | {"type_vocab_size": 2},
     "convbert": SIZES | {"embedding_size": 32},
@@ -122,7 +122,8 @@ def test_narrowing_the_last_layer_changes_neither_gradients_nor_dropout(kind, re
             narrow_last_layer(objective)
             assert objective.last_feed_forward
         if recomputed_later:  # as a hook might
-            enable_gradient_checkpointing(objective.model)
+            last = layers_of(objective.model.base_model)[-1]
+            last.forward = partial(checkpoint, last.forward, use_reentrant=False)
         (loss := objective(BATCH)[0]).backward()
         results.append({"loss": loss.detach()} | reference.gradients(objective.model))
     assert reference.relative_error(*results) < 1e-5
@@ -135,6 +136,7 @@ def mixes_positions_at_the_end(model):
 
 def drops_within_the_block(model):
     model.bert.encoder.layer[-1].intermediate.intermediate_act_fn = torch.nn.Dropout(0.1)
+    torch.nn.init.zeros_(model.bert.encoder.layer[-1].output.dense.weight)  # which hides it at first
 
 
 def shares_its_layers(model):

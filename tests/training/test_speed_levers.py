@@ -120,8 +120,10 @@ def test_the_counted_arithmetic_is_what_torch_counts_in_a_packed_step(kind, froz
         torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
     ):
         objective(batch).sum().backward()
-    # Not causal, as this kernel also computes the half that is masked.
-    counted = measure_cost(model, False, objective.last_feed_forward).of(batch)
+    cost = measure_cost(model, causal)
+    counted = replace(cost, per_pair=cost.per_pair * (1 + causal)).of(
+        batch
+    )  # this kernel skips no masked half
     assert counted == pytest.approx(counter.get_total_flops(), rel=1e-3)
 
 
@@ -236,6 +238,31 @@ def test_taking_turns_with_the_bare_loop_times_the_trainers_own_run(clm, train, 
     found, tokens = json.loads(output.splitlines()[-1]), column(ours := train(**settings), "tokens")
     assert found["tokens"] == tokens[27] - tokens[19] and min(found["seconds"]) > 0
     assert column(tmp_path / "turns", "loss") == column(ours, "loss")
+
+
+@pytest.mark.parametrize(
+    ("change", "column_name"),
+    [({}, "labels"), ({"gradient_checkpointing": True}, "tokens"), ({"lora_rank": 2}, "tokens")],
+)
+def test_a_masked_run_gives_its_last_block_the_labelled_positions(change, column_name, train, tmp_path):
+    (hooks := tmp_path / "hooks.py").write_text(
+        "rows = set()\n"
+        "def before_train(run):\n"
+        "    block = run.model.bert.encoder.layer[-1].intermediate\n"
+        "    block.register_forward_hook(lambda _, i, out: rows.add(out.shape[1]) if _.training else None)\n"
+        "def after_train(run):\n"
+        "    (run.config.output_dir / 'seen').write_text(str(*rows))\n"
+    )
+    run = train(hooks=hooks, max_steps=1, batch_size=14, **change)
+    assert [int((run / "seen").read_text())] == column(run, column_name)
+
+
+def test_the_benchmark_of_levers_lists_those_that_the_run_has(base, tmp_path):
+    argv = to_argv(base | {"output_dir": tmp_path / "levers", "max_steps": 2})
+    command = [sys.executable, "-m", "benchmarks.levers", *argv]
+    output = subprocess.check_output(command, env=ENVIRONMENT, timeout=200, text=True)
+    named = [line.partition(":")[0] for line in output.splitlines() if "times the speed" in line]
+    assert named == ["last layer", "dropout", "cross-entropy", "nothing (the noise)"]
 
 
 def test_a_new_run_has_the_newest_revision_of_dealing_and_dropout(train):

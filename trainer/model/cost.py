@@ -1,7 +1,7 @@
 """Counts the arithmetic that a step's result needs, for the log's `tflops` and `mfu`.
 
-Only matrix products count. Padding, unlabelled logits, scores that a causal mask or a window hides, and
-anything that is computed twice do not.
+Only matrix products count. Padding, unlabelled logits, what last_layer.py can leave out, scores that a causal
+mask or a window hides, and anything that is computed twice do not.
 """
 
 from collections import Counter
@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from trainer.data.batch import Batch
-from trainer.model.last_layer import FeedForward
+from trainer.model.last_layer import guess_feed_forward
 from trainer.model.tuning import unwrapped
 
 # Dense half-precision TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
@@ -45,10 +45,11 @@ def _pairs(length: int, window: int) -> int:
     return length**2 - beyond * (beyond + 1)
 
 
-def measure_cost(model: Any, causal: bool, on_labels: FeedForward | None = None) -> Cost:
+def measure_cost(model: Any, causal: bool) -> Cost:
     model = unwrapped(model)
     config, in_body = model.config.get_text_config(), set(model.base_model.modules())
-    in_body -= {on_labels.first, on_labels.second} if on_labels else set()
+    if block := not causal and guess_feed_forward(model):  # needed at the labels, wherever it is run
+        in_body -= {block.first, block.second}
     body_learns = any(p.requires_grad for p in model.base_model.parameters())
     per_token = per_label = 0.0
     for name, module in model.named_modules():

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd.graph import disable_saved_tensors_hooks
 
 
 @dataclass(frozen=True)
 class FeedForward:
-    layer: nn.Module
     first: nn.Linear
     second: nn.Linear
 
@@ -25,10 +25,12 @@ def layers_of(body: nn.Module) -> list[nn.Module]:
 
 
 def guess_feed_forward(model: Any) -> FeedForward | None:
-    """The last layer's last two linear maps. probe.py finds out whether the guess holds."""
+    """The last layer's last two linear maps, if they lead to a wider space and back. probe.py tries it."""
     layers = layers_of(model.base_model)
     maps = [module for module in layers[-1].modules() if isinstance(module, nn.Linear)] if layers else []
-    return FeedForward(layers[-1], *maps[-2:]) if len(maps) >= 2 else None
+    if len(maps) < 2 or not maps[-2].in_features == maps[-1].out_features < maps[-1].in_features:
+        return None
+    return FeedForward(*maps[-2:])
 
 
 @contextmanager
@@ -36,16 +38,28 @@ def only_at(positions: Tensor, block: FeedForward | None) -> Iterator[None]:
     """The block gives zeros elsewhere. So the dropout after it sees its usual shape, and draws as usual."""
     counts = []
 
-    def narrow(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:  # (1, tokens, width)
+    def narrow(module: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:  # (1, tokens, width)
+        if _will_be_recomputed():  # in the backward pass, when these hooks are gone
+            return None
         counts.append(inputs[0].shape[1])
         return inputs[0].index_select(1, positions)
 
-    def widen(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:  # (1, labels, width)
+    def widen(module: nn.Module, inputs: Any, output: Tensor) -> Tensor | None:  # (1, labels, width)
+        if not counts:
+            return None
         return output.new_zeros(1, counts.pop(), output.shape[2]).index_copy_(1, positions, output)
 
     with ExitStack() as hooks:
-        # A layer that is recomputed would run its second time without the hooks.
-        if block and not getattr(block.layer, "gradient_checkpointing", False):
+        if block:
             hooks.enter_context(block.first.register_forward_pre_hook(narrow))
             hooks.enter_context(block.second.register_forward_hook(widen, prepend=True))
         yield
+
+
+def _will_be_recomputed() -> bool:
+    """Checkpointing works by hooks on the saved tensors, and torch refuses to disable those while in use."""
+    try:
+        with disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True

@@ -70,8 +70,8 @@ def narrow_last_layer(objective: Objective) -> None:
     batch = replace(batch, labelled=batch.labelled[1::3])
 
     def poison(module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
-        seen.append(wanted := output[:, batch.labelled])
-        return torch.full_like(output, torch.nan).index_copy(1, batch.labelled, wanted)
+        seen.append(inputs[0])
+        return torch.full_like(output, torch.nan).index_copy(1, batch.labelled, output[:, batch.labelled])
 
     try:
         with block.second.register_forward_hook(poison):
@@ -79,7 +79,8 @@ def narrow_last_layer(objective: Objective) -> None:
                 objective(batch)
             objective.last_feed_forward = block
             (loss := objective(batch).sum()).backward()
-        exact = len(seen) == 2 and bool(loss.isfinite()) and _close(seen[1], seen[0], _TOLERANCE)
+        whole, narrowed = seen  # a layer that is used twice makes more
+        exact = bool(loss.isfinite()) and _close(narrowed, whole[:, batch.labelled], _TOLERANCE)
     except torch.OutOfMemoryError:
         raise
     except Exception:  # a wrong guess can fail in any way
