@@ -49,7 +49,7 @@ def seconds(engine: DDPEngine, micro_batches: list[Batch], patches: Patches) -> 
 
 
 def compare(run: Run, plan: Plan, engine: DDPEngine, *others: Any) -> None:
-    levers = levers_of(engine.model.module)
+    levers = levers_of(engine.objective)
     ratios: dict[str, list[float]] = {name: [] for name in levers}
     for step in range(1, plan.config.max_steps + 1):
         micro_batches = plan.train.micro_batches(step)

@@ -26,10 +26,16 @@ class DDPEngine:
     def __init__(
         self, objective: Objective, config: Config, ranks: Ranks, filler: Batch, optimizer: Any
     ) -> None:
-        self.ranks = ranks
-        self.model = DistributedDataParallel(
-            objective, find_unused_parameters=objective.has_unused_parameters, gradient_as_bucket_view=True
-        )
+        self.ranks, self.objective, self.weights = ranks, objective, list(objective.parameters())
+        self.model: Any = objective  # a lone rank has nobody to talk to, and is quicker without DDP
+        self.no_sync: Any = nullcontext
+        if ranks.count > 1:
+            unused = objective.has_unused_parameters
+            self.model = DistributedDataParallel(
+                objective, find_unused_parameters=unused, gradient_as_bucket_view=True
+            )
+            self.no_sync = self.model.no_sync
+
         # AdamW with warm-up and decay, unless the user's hooks file has made an `optimizer`.
         self.optimizer, self.scheduler = make_optimizer(objective.model, config, optimizer)
         self.max_grad_norm = config.max_grad_norm or math.inf
@@ -46,11 +52,10 @@ class DDPEngine:
             loss_sums = self.model(filler.to(ranks.device))
         loss_sums.sum().backward()
         self.clear_gradients()
-        self.model.require_backward_grad_sync = ranks.count > 1  # a lone rank stays as under `no_sync`
 
     def clear_gradients(self) -> None:
         # Zeroed in place, they stay in DDP's buckets without a second copy. An unused weight's must be None.
-        self.optimizer.zero_grad(set_to_none=self.model.find_unused_parameters)
+        self.optimizer.zero_grad(set_to_none=self.ranks.count == 1 or self.objective.has_unused_parameters)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.ranks.device.type, self.dtype, enabled=self.dtype != torch.float32)
@@ -66,7 +71,7 @@ class DDPEngine:
         losses = []
         for batch in micro_batches:
             # Gradients add up locally, and cross the network once, during the last backward pass.
-            with nullcontext() if batch is micro_batches[-1] else self.model.no_sync():
+            with nullcontext() if batch is micro_batches[-1] else self.no_sync():
                 with self.autocast():
                     loss_sums = self.model(batch)  # (2,): of the labels, and of an MoE's balance
                 self.scaler.scale(loss_sums.sum() * weight).backward()
@@ -74,7 +79,7 @@ class DDPEngine:
 
         # From here on all ranks hold the same gradient, so they decide alike without talking.
         self.scaler.unscale_(self.optimizer)  # the clipping threshold is in true units
-        grad_norm = clip_grad_norm_(self.model.parameters(), self.max_grad_norm).item()
+        grad_norm = clip_grad_norm_(self.weights, self.max_grad_norm, foreach=True).item()
         sums = add_up(self.ranks, micro_batches, losses)  # for the log; `.item()` has waited for the GPU
         if not math.isfinite(grad_norm) and self.scaler.get_scale() <= 1:
             raise FloatingPointError  # no scaler (its scale is then 1), or no scale left to lower
@@ -92,7 +97,7 @@ class DDPEngine:
     def loss_sum(self, batch: Batch) -> Tensor:
         """For validation. It bypasses DDP, as there is no gradient to share."""
         with self.autocast():
-            return self.model.module(batch)[0]
+            return self.objective(batch)[0]
 
     def whole(self, model: Any) -> Any:
         return model  # every rank has all of it
