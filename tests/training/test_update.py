@@ -40,7 +40,7 @@ def runs(base, toy, tmp_path_factory):
             "workers": base | {"max_steps": 20, "num_workers": min(ranks, 2)},
             "steps": own | several,
             "lines": own | several | {"log_every": 4},
-            "reductions": base | {"batch_size": 2, "max_steps": 3, "meddle": {"count_reductions": True}},
+            "reductions": base | {"batch_size": 2, "max_steps": 3, "meddle": {"count_reductions": ranks > 1}},
             "sparse": own
             | {"shards_index": write_shard(root / "sparse.jsonl", SPARSE), "global_batch_size": 4},
             "validation": base | {"max_steps": 1, "warmup_steps": 1, "batch_size": 5 - ranks},
