@@ -13,7 +13,7 @@ from statistics import median
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.harness import describe_machine, flags, python, read_metrics, run, tokens_per_second
+from benchmarks.harness import describe_machine, flags, python, read_metrics, run, spread, tokens_per_second
 
 
 def main() -> int:
@@ -46,7 +46,7 @@ def main() -> int:
             memories.append(measured[0][1] / measured[1][1])
 
     for what, ratios in (("speed", speeds), ("peak memory", memories)):
-        print(f"{what}: {median(ratios):.2f} of the padded layout's ({min(ratios):.2f} to {max(ratios):.2f})")
+        print(f"{what}: {spread(ratios, '.2f')} of the padded layout's")
     print(f"on {describe_machine()}")
     return 0 if median(memories) <= 0.6 and median(speeds) >= 0.95 else 1
 

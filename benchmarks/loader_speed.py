@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.build_speed import write_corpus
-from benchmarks.harness import describe_machine, flags, python, run
+from benchmarks.harness import describe_machine, flags, python, run, spread
 from data_tools.index import TEXT, Index, load_index
 from trainer.data.loader import Loader
 from trainer.data.order import Order, StreamOrder
@@ -73,7 +73,7 @@ def compare(index: Index, task: str, length: int, rounds: int) -> None:
     line = f"{task} at {length}: json.loads {index.tokens / statistics.median(bare) / 1e6:.1f}M tokens/s"
     for name, seconds in (("worker", worker), ("delivered", delivered)):
         ratios = [theirs / ours for theirs, ours in zip(bare, seconds, strict=True)]
-        line += f"; {name} {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        line += f"; {name} {spread(ratios, '.2f')}"
     print(line, flush=True)
 
 

@@ -66,6 +66,8 @@ def measure(contest: Contest, contender: Contender, device: str, folder: Path, c
 
 
 def measure_copies(contest: Contest, contender: Contender, device: str, folder: Path) -> Result:
+    if contender.copies == 1:
+        return measure(contest, contender, device, folder)
     with ThreadPoolExecutor(contender.copies) as pool:
         one = partial(measure, contest, contender, device, folder)
         results = list(pool.map(one, range(contender.copies)))

@@ -54,7 +54,8 @@ class DDPEngine:
         self.clear_gradients()
 
     def clear_gradients(self) -> None:
-        # Zeroed in place, they stay in DDP's buckets without a second copy. An unused weight's must be None.
+        # Zeroed in place, they stay in DDP's buckets without a second copy. A lone rank has no buckets, and
+        # saves that pass. An unused weight's gradient must be None, or the optimiser would move the weight.
         self.optimizer.zero_grad(set_to_none=self.ranks.count == 1 or self.objective.has_unused_parameters)
 
     def autocast(self) -> torch.autocast:

@@ -121,10 +121,8 @@ def test_the_counted_arithmetic_is_what_torch_counts_in_a_packed_step(kind, froz
     ):
         objective(batch).sum().backward()
     cost = measure_cost(model, causal)
-    counted = replace(cost, per_pair=cost.per_pair * (1 + causal)).of(
-        batch
-    )  # this kernel skips no masked half
-    assert counted == pytest.approx(counter.get_total_flops(), rel=1e-3)
+    cost = replace(cost, per_pair=cost.per_pair * (1 + causal))  # this kernel skips no masked half
+    assert cost.of(batch) == pytest.approx(counter.get_total_flops(), rel=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["mistral", "modernbert", "qwen2"])
