@@ -80,7 +80,7 @@ class DDPEngine:
 
         # From here on all ranks hold the same gradient, so they decide alike without talking.
         self.scaler.unscale_(self.optimizer)  # the clipping threshold is in true units
-        grad_norm = clip_grad_norm_(self.weights, self.max_grad_norm, foreach=True).item()
+        grad_norm = clip_grad_norm_(self.weights, self.max_grad_norm).item()
         sums = add_up(self.ranks, micro_batches, losses)  # for the log; `.item()` has waited for the GPU
         if not math.isfinite(grad_norm) and self.scaler.get_scale() <= 1:
             raise FloatingPointError  # no scaler (its scale is then 1), or no scale left to lower

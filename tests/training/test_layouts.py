@@ -9,6 +9,7 @@ import pytest
 import reference
 import torch
 from support import masked_records
+from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForMaskedLM
 
@@ -16,7 +17,7 @@ from data_tools.errors import ShardloopError
 from trainer.data.batch import filler, pack
 from trainer.data.reader import Sequence
 from trainer.model import head, kernels
-from trainer.model.last_layer import layers_of
+from trainer.model.attention import stock_attention
 from trainer.model.probe import choose_objective, narrow_last_layer
 
 RECORDS = masked_records([(3, 1), (19, 6), (7, 0), (7, 7), (1, 1), (30, 2)])
@@ -101,14 +102,13 @@ def test_changing_one_sequence_leaves_its_neighbours_logits_unchanged():
 
 
 def test_no_arithmetic_is_spent_on_padding_or_unlabelled_logits():
-    objective, rows = objective_of(tiny(), "packed"), {}
+    objective, outputs = objective_of(tiny(), "packed"), {}
     first, last = objective.model.bert.encoder.layer
     layers = {"body": first.intermediate, "last block": last.intermediate, "head": objective.model.cls}
-    for name, layer in layers.items():
-        layer.register_forward_hook(
-            lambda _, inputs, output, name=name: rows.update({name: output.shape[:-1]})
-        )
-    objective(BATCH)
+    # A hook on the last layer itself would be given every position.
+    with register_module_forward_hook(lambda module, inputs, output: outputs.update({module: output})):
+        objective(BATCH)
+    rows = {name: outputs[layer].shape[:-1] for name, layer in layers.items()}
     assert rows == {"body": (1, 67), "last block": (1, 17), "head": (1, 17)}
 
 
@@ -122,8 +122,7 @@ def test_narrowing_the_last_layer_changes_neither_gradients_nor_dropout(kind, re
             narrow_last_layer(objective)
             assert objective.last_feed_forward
         if recomputed_later:  # as a hook might
-            last = layers_of(objective.model.base_model)[-1]
-            last.forward = partial(checkpoint, last.forward, use_reentrant=False)
+            objective.model.gradient_checkpointing_enable()
         (loss := objective(BATCH)[0]).backward()
         results.append({"loss": loss.detach()} | reference.gradients(objective.model))
     assert reference.relative_error(*results) < 1e-5
@@ -131,7 +130,8 @@ def test_narrowing_the_last_layer_changes_neither_gradients_nor_dropout(kind, re
 
 def mixes_positions_at_the_end(model):
     last = model.bert.encoder.layer[-1]  # by too little for the probe of the layout to see
-    last.register_forward_hook(lambda _, inputs, output: output + 0 * output.roll(1, 1))
+    forward = last.forward
+    last.forward = lambda *args, **kwargs: (output := forward(*args, **kwargs)) + 0 * output.roll(1, 1)
 
 
 def drops_within_the_block(model):
@@ -148,15 +148,85 @@ def recomputes_in_its_own_way(model):
     layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
 
+class RunningMean(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(()))
+
+    def forward(self, hidden):
+        if self.training:
+            self.mean.lerp_(hidden.detach().mean(), 0.1)
+        return hidden
+
+
+def keeps_a_running_statistic(model):
+    output = model.bert.encoder.layer[-1].output
+    output.LayerNorm = torch.nn.Sequential(output.LayerNorm, RunningMean())
+
+
+def adds_a_side_path(model):
+    dense = model.bert.encoder.layer[-1].output.dense
+    dense.register_forward_hook(lambda _, inputs, output: output + inputs[0][..., :32])
+
+
+def recomputes_half_of_the_block(model):
+    output = model.bert.encoder.layer[-1].output
+    output.forward = partial(checkpoint, output.forward, use_reentrant=False)
+
+
+def centres_the_final_states(model):
+    def centre(_, inputs, output):
+        output.last_hidden_state = output.last_hidden_state - output.last_hidden_state.mean(1)
+
+    model.bert.register_forward_hook(centre)
+
+
+def adds_dropout_to_the_block(model):
+    model.bert.encoder.layer[-1].intermediate.intermediate_act_fn = torch.nn.Dropout(0.1)
+
+
 @pytest.mark.parametrize(
     "change",
-    [mixes_positions_at_the_end, drops_within_the_block, shares_its_layers, recomputes_in_its_own_way],
+    [
+        mixes_positions_at_the_end,
+        drops_within_the_block,
+        shares_its_layers,
+        recomputes_in_its_own_way,
+        keeps_a_running_statistic,
+        adds_a_side_path,
+    ],
 )
 def test_the_last_layer_stays_whole_where_narrowing_might_show(change):
     change(model := tiny())
+    buffers = [buffer.clone() for buffer in model.buffers()]
     objective = objective_of(model, "packed")
     assert objective.last_feed_forward is None
     assert all(parameter.grad is None for parameter in model.parameters())
+    torch.testing.assert_close(list(model.buffers()), buffers, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [adds_a_side_path, recomputes_half_of_the_block, centres_the_final_states, adds_dropout_to_the_block],
+)
+def test_a_change_to_the_model_after_the_trial_finds_the_last_layer_whole(change):
+    results = []
+    for narrowed in (False, True):
+        objective = choose_objective(tiny(), "packed", torch.float32)
+        if narrowed:
+            narrow_last_layer(objective)
+            assert objective.last_feed_forward
+        change(objective.model)  # as `before_train` might
+        (loss := objective(BATCH)[0]).backward()
+        results.append({"loss": loss.detach()} | reference.gradients(objective.model))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_the_hooks_that_transformers_leaves_behind_keep_the_last_layer_narrow():
+    objective = objective_of(tiny(), "packed")
+    with stock_attention(objective.model):
+        objective.model(BATCH.input_ids[None], output_hidden_states=True)
+    assert objective.last_feed_forward.is_untouched()
 
 
 def test_the_head_in_chunks_equals_the_head_at_once(monkeypatch):

@@ -102,11 +102,12 @@ def test_an_aligned_vocabulary_changes_no_logit_gradient_or_stored_shape():
 
 
 @pytest.mark.parametrize(
-    ("kind", "frozen"), [("bert", False), ("bert", True), ("gpt2", False), ("llama", False), ("llama", True)]
+    ("kind", "frozen"),
+    [("bert", False), ("bert", True), ("albert", False), ("gpt2", False), ("llama", False), ("llama", True)],
 )
 def test_the_counted_arithmetic_is_what_torch_counts_in_a_packed_step(kind, frozen):
-    causal = kind != "bert"
-    config = AutoConfig.for_model(**CAUSAL[kind] | {"model_type": kind} if causal else TINY, vocab_size=40)
+    causal = kind in CAUSAL
+    config = AutoConfig.for_model(**CAUSAL.get(kind, TINY) | {"model_type": kind}, vocab_size=40)
     model = (AutoModelForCausalLM if causal else AutoModelForMaskedLM).from_config(config)
     if frozen:
         freeze_body(model)
@@ -244,11 +245,14 @@ def test_taking_turns_with_the_bare_loop_times_the_trainers_own_run(clm, train, 
 )
 def test_a_masked_run_gives_its_last_block_the_labelled_positions(change, column_name, train, tmp_path):
     (hooks := tmp_path / "hooks.py").write_text(
-        "rows = set()\n"
+        "from torch.nn.modules.module import register_module_forward_hook\n"
+        "rows, handles = set(), []\n"
         "def before_train(run):\n"
         "    block = run.model.bert.encoder.layer[-1].intermediate\n"
-        "    block.register_forward_hook(lambda _, i, out: rows.add(out.shape[1]) if _.training else None)\n"
+        "    note = lambda m, i, out: rows.add(out.shape[1]) if m is block and m.training else None\n"
+        "    handles.append(register_module_forward_hook(note))\n"
         "def after_train(run):\n"
+        "    handles.pop().remove()\n"
         "    (run.config.output_dir / 'seen').write_text(str(*rows))\n"
     )
     run = train(hooks=hooks, max_steps=1, batch_size=14, **change)

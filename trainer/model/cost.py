@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from trainer.data.batch import Batch
-from trainer.model.last_layer import guess_feed_forward
+from trainer.model.last_layer import guess_feed_forward, layers_of
 from trainer.model.tuning import unwrapped
 
 # Dense half-precision TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
@@ -48,8 +48,11 @@ def _pairs(length: int, window: int) -> int:
 def measure_cost(model: Any, causal: bool) -> Cost:
     model = unwrapped(model)
     config, in_body = model.config.get_text_config(), set(model.base_model.modules())
-    if block := not causal and guess_feed_forward(model):  # needed at the labels, wherever it is run
-        in_body -= {block.first, block.second}
+    groups = getattr(config, "num_hidden_groups", None)  # ALBERT passes through a layer several times
+    passes = config.num_hidden_layers / groups if groups else 1
+    in_layers = {module for layer in layers_of(model.base_model) for module in layer.modules()}
+    if block := not causal and passes == 1 and guess_feed_forward(model):
+        in_body -= {block.first, block.second}  # needed at the labels, wherever it is run
     body_learns = any(p.requires_grad for p in model.base_model.parameters())
     per_token = per_label = 0.0
     for name, module in model.named_modules():
@@ -61,7 +64,7 @@ def measure_cost(model: Any, causal: bool) -> Cost:
             if weight.ndim == 3 and "expert" in name:
                 cost *= getattr(config, "num_experts_per_tok", len(weight)) / len(weight)
             if module in in_body:
-                per_token += cost
+                per_token += cost * (passes if module in in_layers else 1)
             else:
                 per_label += cost
 

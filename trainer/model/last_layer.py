@@ -5,17 +5,30 @@ After the last attention no position affects another, and the loss of a masked L
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 from torch.autograd.graph import disable_saved_tensors_hooks
 
+_KNOWN = ("trainer.", "transformers.")  # whose forward hooks make no use of the other positions
 
-@dataclass(frozen=True)
+
 class FeedForward:
-    first: nn.Linear
-    second: nn.Linear
+    def __init__(self, first: nn.Linear, second: nn.Linear, onlookers: list[nn.Module]) -> None:
+        self.first, self.second = first, second
+        self.onlookers = onlookers  # the modules that would see the difference
+        self.as_found = self._outline()
+
+    def is_untouched(self) -> bool:
+        """A hooks file may watch or change the model at any step, and then expects every position."""
+        hooks = [
+            h for m in self.onlookers for h in (*m._forward_pre_hooks.values(), *m._forward_hooks.values())
+        ]
+        unwatched = all(str(getattr(hook, "__module__", "")).startswith(_KNOWN) for hook in hooks)
+        return unwatched and self._outline() == self.as_found
+
+    def _outline(self) -> list[tuple[Any, ...]]:
+        return [(vars(module).get("forward"), *module.children()) for module in self.onlookers]
 
 
 def layers_of(body: nn.Module) -> list[nn.Module]:
@@ -30,7 +43,8 @@ def guess_feed_forward(model: Any) -> FeedForward | None:
     maps = [module for module in layers[-1].modules() if isinstance(module, nn.Linear)] if layers else []
     if len(maps) < 2 or not maps[-2].in_features == maps[-1].out_features < maps[-1].in_features:
         return None
-    return FeedForward(*maps[-2:])
+    earlier = {module for layer in layers[:-1] for module in layer.modules()}
+    return FeedForward(maps[-2], maps[-1], [m for m in model.base_model.modules() if m not in earlier])
 
 
 @contextmanager
@@ -50,7 +64,7 @@ def only_at(positions: Tensor, block: FeedForward | None) -> Iterator[None]:
         return output.new_zeros(1, counts.pop(), output.shape[2]).index_copy_(1, positions, output)
 
     with ExitStack() as hooks:
-        if block:
+        if block and block.is_untouched():
             hooks.enter_context(block.first.register_forward_pre_hook(narrow))
             hooks.enter_context(block.second.register_forward_hook(widen, prepend=True))
         yield

@@ -36,8 +36,6 @@ def make_objective(model: Any, config: Config, ranks: Ranks) -> Objective:
         objective = choose_layout(model.to(device), config.layout, dtype, config.causal).train()
     else:
         objective = choose_objective(model.to(device), config.layout, dtype, config.causal)
-        if not (config.causal or config.compile or config.gradient_checkpointing):
-            narrow_last_layer(objective)
 
     if device.type == "cpu":
         if not config.zero:  # whose purpose is to give memory back
@@ -52,6 +50,8 @@ def make_objective(model: Any, config: Config, ranks: Ranks) -> Objective:
     elif dtype != torch.float32 and not config.partitions_weights:
         align_vocabulary(objective.model)
 
+    if not (config.causal or config.zero or config.compile or config.gradient_checkpointing):
+        narrow_last_layer(objective)  # after all other changes to the model, as a later one turns it off
     if config.compile and objective.layout != "packed":
         log.warning("--compile has no effect on the padded layout, whose shapes change in two directions")
     elif config.compile and not config.only_looks:

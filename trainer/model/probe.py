@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.func import functional_call
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from data_tools.errors import ShardloopError, first_line
@@ -66,6 +67,9 @@ def narrow_last_layer(objective: Objective) -> None:
     block = guess_feed_forward(objective.model)
     if not block or objective.layout != "packed" or objective.balance_weight:  # which reads every position
         return
+    if not block.is_untouched():
+        return
+    buffers = {name: buffer.clone() for name, buffer in objective.named_buffers()}  # to keep the poison out
     batch, seen = probe_batch(objective.model, _LENGTHS), []
     batch = replace(batch, labelled=batch.labelled[1::3])
 
@@ -76,11 +80,13 @@ def narrow_last_layer(objective: Objective) -> None:
     try:
         with block.second.register_forward_hook(poison):
             with torch.no_grad():
-                objective(batch)
+                functional_call(objective, buffers, batch)
             objective.last_feed_forward = block
-            (loss := objective(batch).sum()).backward()
+            (loss := functional_call(objective, buffers, batch).sum()).backward()
         whole, narrowed = seen  # a layer that is used twice makes more
         exact = bool(loss.isfinite()) and _close(narrowed, whole[:, batch.labelled], _TOLERANCE)
+        # A running statistic would take in the other positions too.
+        exact &= all(torch.equal(buffers[name], buffer) for name, buffer in objective.named_buffers())
     except torch.OutOfMemoryError:
         raise
     except Exception:  # a wrong guess can fail in any way
