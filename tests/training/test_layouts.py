@@ -19,6 +19,7 @@ from trainer.data.reader import Sequence
 from trainer.model import head, kernels
 from trainer.model.attention import stock_attention
 from trainer.model.probe import choose_objective, narrow_last_layer
+from trainer.model.tuning import enable_gradient_checkpointing
 
 RECORDS = masked_records([(3, 1), (19, 6), (7, 0), (7, 7), (1, 1), (30, 2)])
 BATCH = pack([Sequence(*map(np.array, record.values())) for record in RECORDS])
@@ -122,7 +123,7 @@ def test_narrowing_the_last_layer_changes_neither_gradients_nor_dropout(kind, re
             narrow_last_layer(objective)
             assert objective.last_feed_forward
         if recomputed_later:  # as a hook might
-            objective.model.gradient_checkpointing_enable()
+            enable_gradient_checkpointing(objective.model)
         (loss := objective(BATCH)[0]).backward()
         results.append({"loss": loss.detach()} | reference.gradients(objective.model))
     assert reference.relative_error(*results) < 1e-5
