@@ -54,7 +54,7 @@ def _bert(args: argparse.Namespace) -> tuple[list[str], list[str]]:
     return both + flags(documents="line"), both + flags(documents="file")
 
 
-def on_a_cpu(args: argparse.Namespace, folder: Path) -> dict[str, Contest]:
+def contests_of(args: argparse.Namespace, folder: Path) -> dict[str, Contest]:
     natural, full = _bert(args)
     one = flags(grad_accum=1)  # a padded step takes half a minute as it is
     chat = flags(model_name_or_path=args.chat_model, train_file=args.chats, batch_size=8)
@@ -95,24 +95,4 @@ def on_a_cpu(args: argparse.Namespace, folder: Path) -> dict[str, Contest]:
             ],
             4,
         ),
-    }
-
-
-def on_a_gpu(args: argparse.Namespace, folder: Path) -> dict[str, Contest]:
-    natural, full = _bert(args)
-    (folder / "gpt2.json").write_text(json.dumps({"model_type": "gpt2", "n_positions": 1024}))
-    gpt2 = flags(task="clm", train_file=args.text, tokenizer_dir=args.gpt2_tokenizer, documents="line")
-    gpt2 += flags(model_config=folder / "gpt2.json", batch_size=32, grad_accum=1)
-    ours = [OURS, Contender("shardloop, compiled", flags=["--compile"])]
-    compiled = Contender("Trainer, compiled", "trainer", ["--compile"])  # where the shapes let it
-    return {
-        f"{name}-{precision}": Contest(
-            settings + flags(precision=precision), [*ours, TRAINER, best], steps, warmup=10
-        )
-        for precision in ("bf16", "fp16")
-        for name, settings, best, steps in (
-            ("natural", natural, SORTED, 60),
-            ("full", full, SORTED, 30),
-            ("gpt2", gpt2, compiled, 30),
-        )
     }

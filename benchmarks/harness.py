@@ -12,6 +12,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+NOT_AVAILABLE = 3  # the exit status of a peer that cannot be run with this model or these libraries
+
 
 def python(*arguments: object) -> list[str]:
     return [sys.executable, *map(str, arguments)]
@@ -37,6 +39,10 @@ def run(command: list[str]) -> tuple[str, int]:
 def children(pid: int) -> list[int]:
     listing = subprocess.run(["ps", "-A", "-o", "pid=,ppid="], capture_output=True, text=True).stdout
     return [int(child) for child, parent in map(str.split, listing.splitlines()) if int(parent) == pid]
+
+
+def descendants(pid: int) -> list[int]:
+    return [found for child in children(pid) for found in (child, *descendants(child))]
 
 
 def is_alive(pid: int) -> bool:

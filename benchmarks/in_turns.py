@@ -14,7 +14,7 @@ from benchmarks.peer import bare_steps, batches_of
 from trainer import loop, pretrain
 from trainer.hooks import Hooks
 from trainer.metrics import Meter
-from trainer.model.loading import load_model
+from trainer.model.hf.load import load_model
 from trainer.plan import Plan
 from trainer.run import Run
 from trainer.stopping import agree_to_stop

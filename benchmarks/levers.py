@@ -16,8 +16,8 @@ from benchmarks.harness import describe_machine, flags, spread
 from trainer import pretrain
 from trainer.data.batch import Batch
 from trainer.ddp import DDPEngine
-from trainer.model.cross_entropy import cross_entropy_sum
-from trainer.model.dropout import QuickDropout
+from trainer.model.attention import Kernels
+from trainer.model.cpu_dropout import QuickDropout
 from trainer.model.objective import Objective
 from trainer.plan import Plan
 from trainer.run import Run
@@ -28,14 +28,11 @@ Patches = list[Any]
 def levers_of(objective: Objective) -> dict[str, Patches]:
     """For each lever that this run has, what turns it off."""
     levers: dict[str, Patches] = {}
-    if objective.last_feed_forward:
-        levers["last layer"] = [patch.object(objective, "last_feed_forward", None)]
     if any(isinstance(module, QuickDropout) and module.p for module in objective.modules()):
         levers["dropout"] = [
-            patch.object(objective, "quick_dropout", False),
+            patch.object(objective.layout, "kernels", Kernels(), create=True),
             patch.object(QuickDropout, "forward", nn.Dropout.forward),
         ]
-    levers["cross-entropy"] = [patch.object(objective, "cross_entropy", cross_entropy_sum)]
     return levers | {"nothing (the noise)": []}
 
 

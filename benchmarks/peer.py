@@ -1,11 +1,16 @@
-"""The peers of speed.py: `python -m benchmarks.peer KIND TASK [the trainer's flags]`.
+"""The peers of speed.py and gpu_check.py:
+`python -m benchmarks.peer KIND TASK [--twice] [the trainer's flags]`.
 
 A peer trains the model that the flags give, with its stock attention and its own loss, on the trainer's
 sequences and masks. Those are in memory before the clock starts. It writes `metrics.jsonl` as we do.
+With `--twice` it goes through its batches a second time, in which a compiler has nothing left to do.
 
   trainer   transformers.Trainer, on batches that are padded to their longest sequence
   sorted    the same, with the whole epoch sorted by length first; it takes batches from all over that order
+  flat      the same, with each batch in one row without padding, if the model has that mode
   bare      the shortest loop there is: fused AdamW, clipping and the schedule, on our allocator settings
+
+Without accelerate, which Trainer needs, the bare loop stands in for it, and the metrics say so.
 """
 
 import json
@@ -13,6 +18,7 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -20,14 +26,14 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
+from benchmarks.harness import NOT_AVAILABLE
 from trainer.allocator import keep_freed_memory, use_huge_pages
 from trainer.arguments import parse_config
-from trainer.config import REVISION
 from trainer.data.reader import Sequence
 from trainer.distributed import connect
 from trainer.hooks import Hooks
 from trainer.metrics import peak_memory
-from trainer.model.loading import load_model
+from trainer.model.hf.load import load_model
 from trainer.optim import make_optimizer
 from trainer.plan import Plan, make_plan, max_seq_length
 from trainer.resume import Past
@@ -50,7 +56,33 @@ def padded(sequences: list[Sequence], causal: bool) -> Rows:
     return batch
 
 
-def batches_of(plan: Plan, by_length: bool) -> list[Rows]:
+def flat(sequences: list[Sequence], causal: bool) -> Rows:
+    """As transformers' DataCollatorWithFlattening: the positions tell where a sequence begins."""
+    columns = {
+        "input_ids": [sequence.input_ids for sequence in sequences],
+        "labels": [np.roll(sequence.labels, causal) for sequence in sequences],
+        "position_ids": [np.arange(len(sequence.input_ids)) for sequence in sequences],
+    }
+    return {
+        name: torch.tensor(np.concatenate(parts), dtype=torch.long)[None] for name, parts in columns.items()
+    }
+
+
+@torch.no_grad()
+def keeps_sequences_apart(model: Any, dtype: torch.dtype) -> bool:
+    """Given a flat batch, some models let all of its tokens see each other, which is another computation."""
+    positions = torch.arange(8, device=model.device)[None] % 4
+    with torch.autocast(model.device.type, dtype, dtype != torch.float32):
+        first, second = (
+            model.eval()(
+                input_ids=torch.tensor([[other] * 4 + [5, 6, 7, 8]]).to(positions), position_ids=positions
+            )
+            for other in (9, 10)
+        )
+    return torch.equal(first.logits[0, 4:], second.logits[0, 4:])
+
+
+def batches_of(plan: Plan, by_length: bool, collate: Any = padded) -> list[Rows]:
     config, steps = plan.config, plan.train
     size, numbers = config.batch_size, range(1, (steps.per_epoch if by_length else config.max_steps) + 1)
     groups = [steps.read(*steps.locate(step)) for step in numbers]
@@ -65,18 +97,24 @@ def batches_of(plan: Plan, by_length: bool) -> list[Rows]:
         sample = [batches[int((number + 0.5) * len(batches) / count)] for number in range(count)]
         rest = [sample[number] for number in np.random.default_rng(0).permutation(count)]
         batches = [max(sample, key=lambda batch: len(batch[-1].input_ids))] * config.grad_accum + rest
-    return [padded(batch, config.causal) for batch in batches]
+    return [collate(batch, config.causal) for batch in batches]
+
+
+def suits_cudnn(batches: list[Rows]) -> bool:
+    """Its attention is the fastest on a few shapes. On many it would slow the peer, as it plans each anew."""
+    return len({batch["input_ids"].shape for batch in batches}) <= 4
 
 
 class Clock(transformers.TrainerCallback):
-    def __init__(self, batches: list[Rows], accumulation: int, device: torch.device) -> None:
+    def __init__(self, batches: list[Rows], accumulation: int, device: torch.device, every: int) -> None:
         real = [int(b.get("attention_mask", torch.ones_like(b["labels"])).sum()) for b in batches]
         self.tokens, self.device = np.cumsum(real)[accumulation - 1 :: accumulation].tolist(), device
+        self.every = every
         self.lines: list[dict[str, Any]] = []
         self.began = time.perf_counter()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        if self.device.type == "cuda":
+        if self.device.type == "cuda" and (len(self.lines) + 1) % self.every == 0:  # only those are read
             torch.cuda.synchronize()
         line = {"tokens": self.tokens[len(self.lines)], "elapsed": time.perf_counter() - self.began}
         self.lines.append(line | {"peak_memory_mb": peak_memory(self.device) / 1e6})
@@ -88,7 +126,7 @@ def with_trainer(model: Any, plan: Plan, batches: list[Rows], clock: Clock) -> N
         str(config.output_dir),
         per_device_train_batch_size=1,  # of ready batches
         gradient_accumulation_steps=config.grad_accum,
-        max_steps=config.max_steps,
+        max_steps=len(batches) // config.grad_accum,
         learning_rate=config.lr,
         weight_decay=config.weight_decay,
         bf16=config.precision == "bf16",
@@ -97,6 +135,8 @@ def with_trainer(model: Any, plan: Plan, batches: list[Rows], clock: Clock) -> N
         torch_compile=config.compile,
         save_strategy="no",
         logging_strategy="no",
+        logging_nan_inf_filter=False,  # which waits for the GPU in every micro-batch
+        report_to="none",
         disable_tqdm=True,
         remove_unused_columns=False,
     )
@@ -111,14 +151,17 @@ def with_trainer(model: Any, plan: Plan, batches: list[Rows], clock: Clock) -> N
 def bare_steps(model: Any, plan: Plan, batches: list[Rows]) -> Iterator[None]:
     """Yields once when it is ready, and then after each step."""
     keep_freed_memory()
-    optimizer, scheduler = make_optimizer(model, plan.config)
-    dtype = DTYPES[plan.config.precision]
+    steps = len(batches) // plan.config.grad_accum
+    optimizer, scheduler = make_optimizer(model, replace(plan.config, max_steps=steps))
+    dtype, accumulation = DTYPES[plan.config.precision], plan.config.grad_accum
     batches = [{name: rows.to(model.device) for name, rows in batch.items()} for batch in batches]
+    forward = torch.compile(model) if plan.config.compile else model
     yield
-    for batch in batches:
-        with torch.autocast(model.device.type, dtype, dtype != torch.float32):
-            loss = model(**batch).loss
-        loss.backward()
+    for start in range(0, len(batches), accumulation):
+        for batch in batches[start : start + accumulation]:
+            with torch.autocast(model.device.type, dtype, dtype != torch.float32):
+                loss = forward(**batch).loss
+            (loss / accumulation if accumulation > 1 else loss).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), plan.config.max_grad_norm)
         optimizer.step()
         scheduler.step()
@@ -147,20 +190,35 @@ def validation_loss(model: Any, plan: Plan) -> float:
 
 def main() -> None:
     kind, module, *argv = sys.argv[1:]
+    passes, argv = 1 + ("--twice" in argv), [word for word in argv if word != "--twice"]
     if kind == "bare":
         use_huge_pages()
     config, hooks = parse_config(argv, sft=module == "sft"), Hooks(None)
     ranks, tokenizer = connect(config.device, config.rank_timeout), open_tokenizer(config, hooks)
     start = load_model(config, tokenizer, hooks.get)
     data = open_data(config, tokenizer, max_seq_length(config, start.model), hooks)
-    plan = make_plan(replace(config, revision=REVISION), ranks, data, tokenizer, start, Past())
+    plan = make_plan(config, ranks, data, tokenizer, start, Past())
     torch.distributed.destroy_process_group()
 
-    model, batches = start.model.to(ranks.device).train(), batches_of(plan, by_length=kind == "sorted")
+    model = start.model.to(ranks.device)
     model.config.use_cache = False
-    clock = Clock(batches, plan.config.grad_accum, ranks.device)
-    (bare if kind == "bare" else with_trainer)(model, plan, batches, clock)
-    lines = clock.lines + ([{"eval_loss": validation_loss(model, plan)}] if plan.valid else [])
+    if kind == "flat" and ranks.device.type == "cuda" and find_spec("flash_attn"):
+        model.set_attn_implementation("flash_attention_2")
+    if kind == "flat" and not keeps_sequences_apart(model, DTYPES[config.precision]):
+        print("this model has no padding-free mode with the installed libraries")
+        sys.exit(NOT_AVAILABLE)
+    batches = passes * batches_of(
+        plan, by_length=kind == "sorted", collate=flat if kind == "flat" else padded
+    )
+    torch.backends.cuda.enable_cudnn_sdp(suits_cudnn(batches))
+
+    clock = Clock(batches, plan.config.grad_accum, ranks.device, config.log_every)
+    stands_in = kind != "bare" and not find_spec("accelerate")
+    (bare if kind == "bare" or stands_in else with_trainer)(model.train(), plan, batches, clock)
+    lines = [
+        line | ({"stand_in": "a plain loop in place of Trainer"} if stands_in else {}) for line in clock.lines
+    ]
+    lines += [{"eval_loss": validation_loss(model, plan)}] if plan.valid else []
     config.output_dir.mkdir(exist_ok=True)
     (config.output_dir / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 

@@ -1,6 +1,7 @@
-"""The trainer beside its peers, on the same data, model and precision. contests.py lists the contests.
+"""The trainer beside its peers on a CPU, on the same data, model and precision.
 
-Each contender runs in a process of its own, turn about, so that a noisy machine treats all alike.
+contests.py lists the contests. Each contender runs in a process of its own, turn about, so that a noisy
+machine treats all alike. For a GPU there is gpu_check.py.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.contests import Contender, Contest, on_a_cpu, on_a_gpu
+from benchmarks.contests import Contender, Contest, contests_of
 from benchmarks.harness import describe_machine, flags, python, read_metrics, run, spread
 
 
@@ -27,22 +28,20 @@ class Result:
     speed: float  # real tokens a second; or, for a whole recipe, runs a second
     memory: float = 0
     tflops: float = 0
-    mfu: float = 0
     waiting: float = 0
     eval_loss: float | None = None
 
 
-def measure(contest: Contest, contender: Contender, device: str, folder: Path, copy: int = 0) -> Result:
+def measure(contest: Contest, contender: Contender, folder: Path, copy: int = 0) -> Result:
     shutil.rmtree(out := folder / f"run{copy or ''}", ignore_errors=True)
     settings = (
-        contest.flags + contender.flags + flags(output_dir=out, cache_dir=folder / "cache", device=device)
+        contest.flags + contender.flags + flags(output_dir=out, cache_dir=folder / "cache", device="cpu")
     )
     warmup = contest.warmup if contest.steps else 0
     if contest.steps:
         settings += flags(max_steps=warmup + (contender.steps or contest.steps), log_every=warmup)
     if contender.peer:
-        precision = flags(precision="fp32") if device == "cpu" else []
-        run(python("-m", "benchmarks.peer", contender.peer, contest.module, *settings, *precision))
+        run(python("-m", "benchmarks.peer", contender.peer, contest.module, *settings, "--precision", "fp32"))
     else:
         launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node", contender.ranks]
         command = python(*(launcher if contender.ranks else ()), "-m", f"trainer.{contest.module}", *settings)
@@ -60,16 +59,14 @@ def measure(contest: Contest, contender: Contender, device: str, folder: Path, c
     memory, loss = steps[-1]["peak_memory_mb"], lines[-1].get("eval_loss")
     if contender is contest.contenders[0] and loss is not None and loss > contest.must_reach:
         raise SystemExit(f"FAILED: the recipe ends at a loss of {loss:.3f}, above {contest.must_reach}")
-    return Result(
-        work / seconds, memory, mean("tflops") * max(contender.ranks, 1), mean("mfu"), mean("data_wait"), loss
-    )
+    return Result(work / seconds, memory, mean("tflops") * max(contender.ranks, 1), mean("data_wait"), loss)
 
 
-def measure_copies(contest: Contest, contender: Contender, device: str, folder: Path) -> Result:
+def measure_copies(contest: Contest, contender: Contender, folder: Path) -> Result:
     if contender.copies == 1:
-        return measure(contest, contender, device, folder)
+        return measure(contest, contender, folder)
     with ThreadPoolExecutor(contender.copies) as pool:
-        one = partial(measure, contest, contender, device, folder)
+        one = partial(measure, contest, contender, folder)
         results = list(pool.map(one, range(contender.copies)))
     return replace(results[0], speed=sum(r.speed for r in results), tflops=sum(r.tflops for r in results))
 
@@ -82,8 +79,8 @@ def measure_in_turns(contest: Contest, folder: Path) -> list[Result]:
     return [Result(found["tokens"] / seconds) for seconds in found["seconds"]]
 
 
-def cut_to(seconds: float, contest: Contest, contender: Contender, device: str, folder: Path) -> Contender:
-    measure(replace(contest, steps=40, warmup=10), contender, device, folder)
+def cut_to(seconds: float, contest: Contest, contender: Contender, folder: Path) -> Contender:
+    measure(replace(contest, steps=40, warmup=10), contender, folder)
     first, *_, last = (line for line in read_metrics(folder / "run") if "elapsed" in line)
     pace = (last["elapsed"] - first["elapsed"]) / (last["step"] - first["step"])
     return replace(contender, flags=contender.flags + flags(max_steps=round(seconds / pace)))
@@ -120,8 +117,6 @@ def report(contest: Contest, rounds: list[list[Result]], rates: list[float]) -> 
                 share = spread([r.tflops / max(rates) for r in results], ".0%")
                 samples = f"{max(rates):.3g}, the best of {len(rates)}; their median is {median(rates):.3g}"
                 parts.append(f"{share} of the matmul rate ({samples})")
-            if results[0].mfu:
-                parts.append(f"MFU {spread([r.mfu for r in results], '.1%')}")
             parts.append(f"{median(r.waiting for r in results):.1%} waiting for data")
         print(f"  {contender.name}: {'; '.join(parts)}", flush=True)
 
@@ -135,28 +130,21 @@ def main() -> None:
     )
     parser.add_argument("--only", nargs="+", metavar="CONTEST")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
-    )
     parser.add_argument("--bert_tokenizer", default="google-bert/bert-base-uncased")
-    parser.add_argument("--gpt2_tokenizer", default="distilbert/distilgpt2")
     parser.add_argument("--chat_model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    # With more in sight, Trainer would use them all.
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        contests = (on_a_cpu if args.device == "cpu" else on_a_gpu)(args, folder)
+        contests = contests_of(args, folder)
         if unknown := set(args.only or ()) - contests.keys():
             parser.error(f"{min(unknown)} is none of {', '.join(contests)}")
         if args.characters:
             kind = flags(kind="char", documents="file", output_dir=folder / "characters")
             run(python("-m", "data_tools", "tokenizer", args.characters, *kind))
-        if args.device == "cpu":
-            words = flags(vocab_size=4096, output_dir=folder / "words")
-            run(python("-m", "data_tools", "tokenizer", args.text, "--lowercase", *words))
+        words = flags(vocab_size=4096, output_dir=folder / "words")
+        run(python("-m", "data_tools", "tokenizer", args.text, "--lowercase", *words))
         needs = {"chat": "chats", **dict.fromkeys(["step", "compile", "loss"], "characters")}
         for title in args.only or contests:
             if title in needs and not getattr(args, needs[title]):
@@ -170,14 +158,13 @@ def main() -> None:
                     results += measure_in_turns(contest, folder)
                     continue
                 for contender in contest.contenders:
-                    rates += matmul_rates() if args.device == "cpu" else []
+                    rates += matmul_rates()
                     if contender.equal_time:
-                        contender = cut_to(1 / results[0].speed, contest, contender, args.device, folder)
-                    results.append(measure_copies(contest, contender, args.device, folder))
+                        contender = cut_to(1 / results[0].speed, contest, contender, folder)
+                    results.append(measure_copies(contest, contender, folder))
                     print(f"  ({contender.name}: {results[-1].speed:.4g} a second)", flush=True)
             report(contest, rounds, rates)
-    gpu = f"{torch.cuda.get_device_name()}, with " if args.device == "cuda" else ""
-    print(f"medians (and ranges) of {args.rounds} rounds on {gpu}{describe_machine()}")
+    print(f"medians (and ranges) of {args.rounds} rounds on {describe_machine()}")
 
 
 if __name__ == "__main__":

@@ -2,10 +2,12 @@
 # Trains under Slurm, and goes back into the queue until OUTPUT_DIR/final exists. Submit it from the
 # project's folder, with what your cluster needs before the script, and trainer.pretrain's flags after:
 #   sbatch --nodes 2 --gpus-per-node 8 --time 4:00:00 launch/slurm.sh --shards_index I --tokenizer_dir T --output_dir O
+# `--mem=0` asks for all of a node's memory, which `--exclusive` alone does not grant.
 # MODULE=trainer.sft before `sbatch` runs that instead.
 #SBATCH --job-name=shardloop
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=USR1@300

@@ -34,6 +34,7 @@ RIVALS = [  # two ways to say one thing
     ("warmup_ratio", "warmup_steps"),
     ("model_config", "model_name_or_path"),
     ("shards_index", "train_file"),
+    ("compile", "no_compile"),
     ("eval_index", "valid_file", "valid_fraction"),
 ]
 

@@ -6,7 +6,6 @@ docs/checkpoint-format.md is the specification.
 
 import re
 import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,12 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 
 from data_tools.errors import ShardloopError
 from data_tools.index import check_version
 from data_tools.storage import file_checksum, json_checksum, read_json, sync, write_json
-from trainer.model.tuning import has_adapter
 
 FORMAT_VERSION = 2
 MANIFEST, STATE = "checkpoint.json", "trainer_state.pt"
@@ -70,32 +67,6 @@ def clear_leftovers(output_dir: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def write_model(folder: Path, model: Any, tokenizer: Any, carried: dict[str, torch.Tensor]) -> None:
-    if has_adapter(model):
-        model.save_pretrained(folder, save_embedding_layers=False)  # "auto" would ask the hub
-        (folder / "README.md").unlink(missing_ok=True)  # an empty form
-        if model.can_generate():  # with the tokens at which a reply ends
-            model.generation_config.save_pretrained(folder)
-    else:
-        with _deepspeed_hidden():
-            model.save_pretrained(folder, state_dict=model.state_dict() | carried)
-    tokenizer.save_pretrained(folder)
-    for weights in folder.glob("*.safetensors"):  # written for their owner alone, whatever the umask
-        shutil.copymode(folder / "tokenizer_config.json", weights)
-
-
-@contextmanager
-def _deepspeed_hidden() -> Iterator[None]:
-    """transformers imports it to save a model, if it is installed. That takes seconds, and can fail."""
-    unused = "deepspeed" not in sys.modules
-    sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        if unused:
-            del sys.modules["deepspeed"]
-
-
 def write_state(folder: Path, checkpoint: Checkpoint, state: dict[str, Any]) -> None:
     """Completes a folder that holds the model, with the trainer's state and the list of all its files."""
     with (folder / STATE).open("wb") as file:
@@ -140,26 +111,6 @@ def _fault(file: Path, written: dict[str, Any]) -> str | None:
     except OSError as error:
         return f"cannot be read ({error.strerror})"
     return None
-
-
-def load_weights(checkpoint: Checkpoint, model: Any) -> None:
-    """Through transformers or peft, which may store weights under other names than the model's own."""
-    if has_adapter(model):
-        from peft import set_peft_model_state_dict
-
-        report = set_peft_model_state_dict(model, load_file(checkpoint.path / "adapter_model.safetensors"))
-        missing = {name for name, p in model.named_parameters() if p.requires_grad} & set(report.missing_keys)
-    else:
-        saved, report = type(model).from_pretrained(
-            checkpoint.path, dtype=torch.float32, output_loading_info=True, use_kernels=False
-        )
-        if not (missing := report["missing_keys"]):
-            model.load_state_dict(saved.state_dict())
-    if missing:
-        raise ShardloopError(
-            f"{checkpoint.path}: the installed libraries find no {min(missing)} in it; "
-            "continue with the versions that run.json names"
-        )
 
 
 def load_state(checkpoint: Checkpoint) -> dict[str, Any]:

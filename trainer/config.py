@@ -191,7 +191,10 @@ class Config:
     layout: str = _setting(
         "auto", "hardware", "auto is packed wherever that is exact", choices=["auto", "packed", "padded"]
     )
-    compile: bool = _setting(False, "hardware", "compile the layers and the loss with torch.compile", bool)
+    compile: bool = _setting(
+        False, "hardware", "use torch.compile, and stop if that fails (default: try it on a GPU)", bool
+    )
+    no_compile: bool = _setting(False, "hardware", "do not use torch.compile, even on a GPU", bool)
     deepspeed: str = _setting(
         "", "hardware", f"{', '.join(ZERO_PRESETS)}, or a DeepSpeed JSON file", metavar="PRESET|FILE"
     )

@@ -16,9 +16,9 @@ from torch.nn.utils import clip_grad_norm_
 from trainer.config import Config
 from trainer.data.batch import Batch
 from trainer.distributed import Ranks
-from trainer.engine import add_up
-from trainer.model.objective import Objective
-from trainer.optim import load_state_by_name, make_optimizer, state_by_name
+from trainer.engine import PendingResult, count_labels_and_tokens, has_stored_buffers, has_unused_parameters
+from trainer.model.objective import Objective, total
+from trainer.optim import is_fused_adamw, load_state_by_name, make_optimizer, state_by_name
 from trainer.run import DTYPES, StepResult
 
 
@@ -27,14 +27,6 @@ class DDPEngine:
         self, objective: Objective, config: Config, ranks: Ranks, filler: Batch, optimizer: Any
     ) -> None:
         self.ranks, self.objective, self.weights = ranks, objective, list(objective.parameters())
-        self.model: Any = objective  # a lone rank has nobody to talk to, and is quicker without DDP
-        self.no_sync: Any = nullcontext
-        if ranks.count > 1:
-            unused = objective.has_unused_parameters
-            self.model = DistributedDataParallel(
-                objective, find_unused_parameters=unused, gradient_as_bucket_view=True
-            )
-            self.no_sync = self.model.no_sync
 
         # AdamW with warm-up and decay, unless the user's hooks file has made an `optimizer`.
         self.optimizer, self.scheduler = make_optimizer(objective.model, config, optimizer)
@@ -46,59 +38,84 @@ class DDPEngine:
         self.dtype = DTYPES[config.precision]
         self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=self.dtype == torch.float16)
 
+        self.model: Any = objective  # a lone rank has nobody to talk to, and is quicker without DDP
+        self.no_sync: Any = nullcontext
+        self.keeps_gradients = False
+        if ranks.count > 1:
+            self.start_ddp(filler.to(ranks.device))
+
+    def start_ddp(self, filler: Batch) -> None:
+        with self.autocast():
+            unused = has_unused_parameters(self.objective, filler)
+        self.model = DistributedDataParallel(
+            self.objective, find_unused_parameters=unused, gradient_as_bucket_view=True
+        )
+        self.model.broadcast_buffers = has_stored_buffers(self.objective)  # at every step
+        self.no_sync, self.keeps_gradients = self.model.no_sync, not unused
+
         # DDP regroups the gradients after its first backward pass, which changes the order of their
         # sums. With that pass spent here, a resumed run adds in the same order as an unbroken one.
         with self.autocast():
-            loss_sums = self.model(filler.to(ranks.device))
-        loss_sums.sum().backward()
+            sums = self.model(filler)
+        total(sums).backward()
         self.clear_gradients()
 
     def clear_gradients(self) -> None:
         # Zeroed in place, they stay in DDP's buckets without a second copy. A lone rank has no buckets, and
         # saves that pass. An unused weight's gradient must be None, or the optimiser would move the weight.
-        self.optimizer.zero_grad(set_to_none=self.ranks.count == 1 or self.objective.has_unused_parameters)
+        self.optimizer.zero_grad(set_to_none=not self.keeps_gradients)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.ranks.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def step(self, micro_batches: list[Batch]) -> StepResult:
-        """One update from this rank's share of the global batch."""
+        """One update from this rank's share of the global batch.
+
+        A GPU works through a queue, which Python fills. Reading a value from it would wait until the
+        queue is empty, so all numbers stay on the GPU until the whole step has been queued.
+        """
         # The loss is the mean over all labels of the step, on all ranks. A mean of micro-batch means
         # would let a batch of 10 labels count as much as one of 100. DDP divides by the rank count,
         # so the weight undoes that.
-        (labels,) = self.ranks.sum(sum(batch.label_count for batch in micro_batches))  # ranks wait here
-        weight = self.ranks.count / max(labels, 1)
+        counts = count_labels_and_tokens(micro_batches, self.ranks)
+        weight = (self.ranks.count / counts[0].clamp(min=1)).float()
 
         losses = []
         for batch in micro_batches:
             # Gradients add up locally, and cross the network once, during the last backward pass.
             with nullcontext() if batch is micro_batches[-1] else self.no_sync():
                 with self.autocast():
-                    loss_sums = self.model(batch)  # (2,): of the labels, and of an MoE's balance
-                self.scaler.scale(loss_sums.sum() * weight).backward()
-            losses.append(loss_sums.detach())
+                    sums = self.model(batch)  # by name: "loss", and any others
+                self.scaler.scale(total(sums) * weight).backward()
+            losses.append(sums)
 
         # From here on all ranks hold the same gradient, so they decide alike without talking.
         self.scaler.unscale_(self.optimizer)  # the clipping threshold is in true units
-        grad_norm = clip_grad_norm_(self.weights, self.max_grad_norm).item()
-        sums = add_up(self.ranks, micro_batches, losses)  # for the log; `.item()` has waited for the GPU
-        if not math.isfinite(grad_norm) and self.scaler.get_scale() <= 1:
-            raise FloatingPointError  # no scaler (its scale is then 1), or no scale left to lower
+        self.scaler.update()  # halves the scale if a gradient overflowed; doubles it after 2,000 good steps
+        grad_norm = clip_grad_norm_(self.weights, self.max_grad_norm)
+        pending = PendingResult(self.ranks, losses, counts, grad_norm, self.scheduler, self.loss_scale())
 
-        lr = float(self.scheduler.get_last_lr()[0])
-        self.scaler.step(self.optimizer)  # does nothing if a gradient overflowed
-        self.scaler.update()  # halves the scale if so; doubles it after 2,000 good steps
+        # A gradient that is not finite must not reach the weights. Fused AdamW can skip it on the GPU.
+        if is_fused_adamw(self.optimizer):
+            self.optimizer.found_inf = (~grad_norm.isfinite()).float()  # type: ignore[attr-defined]
+            self.optimizer.step()
+        elif math.isfinite(pending.wait().grad_norm):
+            self.optimizer.step()
         self.scheduler.step()
         self.clear_gradients()
+        return pending.wait()
 
-        scale = self.scaler.get_scale() if self.scaler.is_enabled() else None
-        return StepResult(sums, labels, lr, grad_norm, scale)
+    def loss_scale(self) -> Tensor | None:
+        """As a tensor, since `get_scale` would wait for the GPU."""
+        return (
+            self.scaler.scale(torch.ones((), device=self.ranks.device)) if self.scaler.is_enabled() else None
+        )
 
     @torch.no_grad()
     def loss_sum(self, batch: Batch) -> Tensor:
         """For validation. It bypasses DDP, as there is no gradient to share."""
         with self.autocast():
-            return self.objective(batch)[0]
+            return self.objective(batch)["loss"]
 
     def whole(self, model: Any) -> Any:
         return model  # every rank has all of it

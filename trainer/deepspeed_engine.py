@@ -10,14 +10,14 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer.config import Config
 from trainer.data.batch import Batch
 from trainer.distributed import Ranks
-from trainer.engine import add_up
-from trainer.model.head import Lockstep
-from trainer.model.objective import Objective
+from trainer.engine import PendingResult, count_labels_and_tokens
+from trainer.model.loss import Lockstep
+from trainer.model.objective import Objective, total
 from trainer.optim import make_optimizer
 from trainer.run import DTYPES, StepResult
 from trainer.zero.starting import cpu_adam, import_deepspeed, initialize
@@ -35,50 +35,46 @@ class DeepSpeedEngine:
         self.optimizer, self.scheduler = make_optimizer(objective.model, config, optimizer)
         self.scheduled_groups = self.optimizer.param_groups  # DeepSpeed gets those that are not empty
 
-        # DeepSpeed's forward turns autocast off, so the objective turns it on again inside. ZeRO-3
-        # frees a weight after its layer, which a cache of cast weights would undo.
-        dtype = DTYPES[config.precision]
-        autocast = torch.autocast(ranks.device.type, dtype, dtype != torch.float32, cache_enabled=False)
-        objective.forward = autocast(objective.forward)  # type: ignore[method-assign]
+        # ZeRO-3 frees a weight after its layer, which a cache of cast weights would undo.
+        dtype, cached = DTYPES[config.precision], not config.partitions_weights
+        autocast = torch.autocast(ranks.device.type, dtype, dtype != torch.float32, cache_enabled=cached)
         self.scaler = None
         if dtype == torch.float16:
             self.scaler = LossScale(config.zero.loss_scale, config.zero.scale_window)
 
-        self.model = initialize(objective, self.optimizer, config, ranks)
+        self.model = initialize(
+            _Autocast(objective, autocast), objective.model, self.optimizer, config, ranks
+        )
         self.zero = self.model.optimizer
         self.state = ShardedState(import_deepspeed(ranks.device.type), self.zero, objective.model, ranks)
 
     def step(self, micro_batches: list[Batch]) -> StepResult:
         counts = self.ranks.gather([batch.label_count for batch in micro_batches])  # (ranks, micro-batches)
-        labels = sum(map(sum, counts))
-        weight = self.ranks.count / max(labels, 1)
+        weight = self.ranks.count / max(sum(map(sum, counts)), 1)
         if self.scaler:
             self.zero.override_loss_scale(self.scaler.scale)
 
         losses = []
         for batch, beside in zip(micro_batches, zip(*counts, strict=True), strict=True):
             self.model.set_gradient_accumulation_boundary(batch is micro_batches[-1])
-            loss_sums = self._forward(batch, max(beside))
-            self.model.backward(loss_sums.sum() * weight, scale_wrt_gas=False)
-            losses.append(loss_sums.detach())
+            losses.append(sums := self._forward(batch, max(beside)))
+            self.model.backward(total(sums) * weight, scale_wrt_gas=False)
 
-        lr = float(self.scheduler.get_last_lr()[0])
         self.model.step()  # unscales, clips and updates; or, if a gradient is not finite, only clears them
         grad_norm = math.inf if self.zero.overflow else float(self.zero._global_grad_norm)
-        if self.zero.overflow and not (self.scaler and self.scaler.scale > 1):
-            raise FloatingPointError
         if self.scaler:
             self.scaler.update(self.zero.overflow)
+        norm, scale = torch.tensor([grad_norm, self.scaler.scale if self.scaler else 1]).to(self.ranks.device)
+        totals = count_labels_and_tokens(micro_batches, self.ranks)
+        pending = PendingResult(
+            self.ranks, losses, totals, norm, self.scheduler, scale if self.scaler else None
+        )
         self._step_schedule()
+        return pending.wait()
 
-        sums = add_up(self.ranks, micro_batches, losses)
-        scale = self.scaler.scale if self.scaler else None
-        return StepResult(sums, labels, lr, grad_norm, scale)
-
-    def _forward(self, batch: Batch, most_labels: int) -> Tensor:
+    def _forward(self, batch: Batch, most_labels: int) -> dict[str, Tensor]:
         # ZeRO pairs the ranks' messages by their order, so every rank's head runs in as many chunks.
-        self.objective.lockstep = Lockstep(most_labels, recompute=self.partitions_weights)
-        return self.model(batch)
+        return self.model(batch, Lockstep(most_labels, recompute=self.partitions_weights))
 
     def _step_schedule(self) -> None:
         held, self.optimizer.param_groups = self.optimizer.param_groups, self.scheduled_groups
@@ -88,7 +84,7 @@ class DeepSpeedEngine:
 
     @torch.no_grad()
     def loss_sum(self, batch: Batch) -> Tensor:
-        return self._forward(batch, max(self.ranks.gather(batch.label_count)))[0]
+        return self._forward(batch, max(self.ranks.gather(batch.label_count)))["loss"]
 
     def whole(self, model: Any) -> Any:
         return self.state.whole_model(model)
@@ -105,6 +101,18 @@ class DeepSpeedEngine:
         self.scheduler.load_state_dict(state["scheduler"])
         if self.scaler and state["scaler"]:
             self.scaler = LossScale(**state["scaler"])
+
+
+class _Autocast(nn.Module):
+    """DeepSpeed's forward turns autocast off, so this turns it on again inside."""
+
+    def __init__(self, objective: Objective, autocast: torch.autocast) -> None:
+        super().__init__()
+        self.objective, self.autocast = objective, autocast
+
+    def forward(self, batch: Batch, lockstep: Lockstep) -> dict[str, Tensor]:
+        with self.autocast:
+            return self.objective(batch, lockstep)
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Joins the processes that torchrun started. One process without torchrun is a group of one.
 
-Gradients travel over NCCL on GPUs and gloo elsewhere. Counts, losses and flags live on the host, and
-always travel over gloo, so that agreeing on them does not wait for the GPU.
+Gradients, and a step's counts and losses, travel over NCCL on GPUs and gloo elsewhere. Flags and objects
+live on the host, and always travel over gloo, so that agreeing on them does not wait for the GPU.
 """
 
 import os
@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from data_tools.errors import ShardloopError
+from trainer.devices import choose_device
 
 T = TypeVar("T")
 
@@ -42,6 +43,12 @@ class Ranks:
         dist.all_reduce(totals, group=self.host_group)
         return totals.tolist()
 
+    def sum_on_device(self, values: torch.Tensor) -> torch.Tensor:
+        """In place. On a GPU this is only queued: the GPUs wait for each other, and Python goes on."""
+        if self.count > 1:
+            dist.all_reduce(values)
+        return values
+
     def gather(self, value: T) -> list[T]:
         values = [value] * self.count
         dist.all_gather_object(values, value, group=self.host_group)
@@ -55,7 +62,7 @@ class Ranks:
 
 
 def connect(device_name: str, timeout_seconds: int) -> Ranks:
-    device, timeout = _choose_device(device_name), timedelta(seconds=min(timeout_seconds, 10**6))
+    device, timeout = choose_device(device_name), timedelta(seconds=min(timeout_seconds, 10**6))
     store, rank, count = dist.HashStore(), 0, 1
     if {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         store, rank, count = next(dist.rendezvous("env://", timeout=timeout))
@@ -64,24 +71,6 @@ def connect(device_name: str, timeout_seconds: int) -> Ranks:
     dist.init_process_group(backend, store=attempt, rank=rank, world_size=count, timeout=timeout)
     host_group = dist.new_group(backend="gloo", timeout=timeout)
     return Ranks(rank, count, device, timeout.total_seconds(), host_group, attempt)
-
-
-def _choose_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    gpus, local_ranks = (
-        torch.cuda.device_count(),
-        int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE", 1))),
-    )
-    first = int(name.partition(":")[2] or 0)
-    if first + local_ranks > gpus:
-        raise ShardloopError(
-            f"--device {name} with {local_ranks} rank(s) on this node needs {first + local_ranks} GPU(s), "
-            f"and torch sees {gpus}; start at most one rank a GPU, or pass --device cpu"
-        )
-    device = torch.device("cuda", first + int(os.environ.get("LOCAL_RANK", 0)))
-    torch.cuda.set_device(device)
-    return device
 
 
 def _name_attempt(store: dist.Store, rank: int, count: int, timeout: timedelta) -> str:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import ShardloopError
-from trainer.model.attention import stock_attention
-from trainer.model.tuning import unwrapped
+from trainer.model.hf.packed import stock_attention
+from trainer.model.hf.tuning import unwrapped
 from trainer.run import Run
 
 SIGNATURES = {

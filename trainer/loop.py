@@ -25,10 +25,10 @@ def train(run: Run, plan: Plan, engine: Engine, meter: Meter, saver: Saver, hook
     with Loader(plan.train, steps_left(run), config.num_workers, run.ranks.device) as loader, meter:
         for micro_batches in loader:
             run.step += 1
-            try:
-                meter.add(micro_batches, engine.step(micro_batches))
-            except FloatingPointError:
-                raise divergence(plan, run.step) from None
+            result = engine.step(micro_batches)
+            if result.diverged:
+                raise divergence(plan, run.step)
+            meter.add(micro_batches, result)
 
             milestone = run.finished or (config.epochs and run.ends_epoch)
             if run.step % config.log_every == 0 or run.finished:

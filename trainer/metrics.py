@@ -20,7 +20,7 @@ from tqdm import tqdm
 from data_tools.storage import write_atomically
 from trainer.board import Board
 from trainer.data.batch import Batch
-from trainer.model.cost import Cost
+from trainer.model.flops import Cost
 from trainer.run import Run, StepResult
 
 log = logging.getLogger("shardloop")
@@ -67,16 +67,16 @@ class Meter:
 
     def add(self, micro_batches: list[Batch], result: StepResult) -> None:
         totals, self._latest = self.totals, result
-        totals.tokens += int(result.sums.tokens)
-        totals.labels += int(result.labels)
+        totals.tokens += result.tokens
+        totals.labels += result.labels
         self._operations += sum(map(self.cost.of, micro_batches))
-        self.run.loss = result.sums.loss / result.labels if result.labels else None
+        self.run.loss = result.sums["loss"] / result.labels if result.labels else None
         now = time.perf_counter()
         totals.seconds, self._counted_to = totals.seconds + now - self._counted_to, now
-        if math.isfinite(result.sums.loss):
-            totals.pending_loss_sum += result.sums.loss
-            totals.pending_balance_sum += result.sums.balance
-            totals.pending_labels += int(result.labels)
+        if math.isfinite(result.sums["loss"]):
+            totals.pending_loss_sum += result.sums["loss"]
+            totals.pending_balance_sum += result.sums.get("balance_loss", 0.0)
+            totals.pending_labels += result.labels
         if not math.isfinite(result.grad_norm):
             totals.skipped_steps += 1
             log.warning(

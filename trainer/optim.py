@@ -45,6 +45,11 @@ def _default(model: nn.Module, config: Config) -> Optimizer:
     return MuonWithAdamW(matrices, adamw(rest) if rest else None, config)
 
 
+def is_fused_adamw(optimizer: Optimizer) -> bool:
+    """Its kernel does nothing if its attribute `found_inf` is 1, which is how GradScaler skips a step."""
+    return type(optimizer) is AdamW and bool(optimizer.defaults.get("fused"))
+
+
 def _checked(own: Any, model: nn.Module) -> tuple[Optimizer, LRScheduler | None]:
     optimizer, scheduler = own if isinstance(own, tuple | list) and len(own) == 2 else (own, None)
     if not isinstance(optimizer, Optimizer) or not isinstance(scheduler, LRScheduler | None):

@@ -7,8 +7,6 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from data_tools.errors import ShardloopError
 from data_tools.index import TEXT, Index
 from data_tools.tokenizer import TokenizerInfo, describe
@@ -19,10 +17,12 @@ from trainer.data.order import Order, StreamOrder
 from trainer.data.reader import LabelledReader, MaskedReader, Reader, StreamReader
 from trainer.data.steps import Steps
 from trainer.distributed import Ranks
-from trainer.model.cost import Cost, known_peak, measure_cost
-from trainer.model.loading import StartingModel, longest_sequence
-from trainer.model.tuning import unwrapped
-from trainer.resume import Past, check_same_run
+from trainer.model.flops import Cost, known_peak, measure_cost
+from trainer.model.hf.anatomy import longest_sequence, token_types
+from trainer.model.hf.load import StartingModel
+from trainer.model.hf.tuning import unwrapped
+from trainer.model.objective import Objective
+from trainer.resume import Past, check_same_run, note_other_arithmetic
 from trainer.sources import Data
 
 log = logging.getLogger("shardloop")
@@ -35,7 +35,14 @@ _DECIDING = (  # with the data, the tokenizer and the model, these make a run wh
     *("stride", "isolate_documents", "freeze_body", "lora_rank", "lora_alpha", "lora_dropout"),
     *("warmup_shape", "adam_epsilon", "optimizer", "revision"),
 )
-_IN_STEP = ("batch_size", "precision", "epochs", "save_every", "eval_every", "stop_at_step")
+_ARITHMETIC = (
+    "batch_size",
+    "precision",
+    "layout",
+    "device",
+    "compile",
+)  # these may change rounding or dropout
+_IN_STEP = ("batch_size", "precision", "compile", "epochs", "save_every", "eval_every", "stop_at_step")
 
 
 @dataclass(frozen=True)
@@ -44,21 +51,11 @@ class Plan:
     train: Steps
     valid: Steps | None
     identity: dict[str, Any]
-    arithmetic: dict[str, Any]
     cost: Cost
 
-
-def choose_precision(asked: str, device: torch.device) -> str:
-    if device.type == "cpu":
-        if asked == "fp16":
-            log.warning("fp16 is many times slower than fp32 on most CPUs; it is meant for GPUs")
-        return "fp32" if asked == "auto" else asked
-    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    if asked == "bf16" and not has_bf16:
-        raise ShardloopError(
-            f"--precision bf16: {torch.cuda.get_device_name()} lacks it; use --precision fp16"
-        )
-    return ("bf16" if has_bf16 else "fp16") if asked == "auto" else asked
+    @property
+    def arithmetic(self) -> dict[str, Any]:
+        return {name: getattr(self.config, name) for name in _ARITHMETIC}
 
 
 def make_plan(
@@ -67,12 +64,13 @@ def make_plan(
     info = describe(tokenizer)
     for index in filter(None, (data.train, data.valid)):
         check_ids(index, info.size)  # the model's vocabulary is never smaller
-        check_token_types(index, getattr(start.model.config, "type_vocab_size", None))
+        check_token_types(index, token_types(start.model))
     global_batch_size, max_length = (
         _global_batch_size(config, ranks, past),
         max_seq_length(config, start.model),
     )
-    config = replace(config, max_seq_length=max_length, stride=config.stride or max_length * config.causal)
+    stride = config.stride or max_length * config.causal
+    config = replace(config, max_seq_length=max_length, stride=stride, revision=past.revision)
     if config.stride > max_length:
         raise ShardloopError(
             f"--stride {config.stride} would skip tokens; give at most the length, {max_length}"
@@ -107,14 +105,19 @@ def make_plan(
 
     identity = {name: getattr(config, name) for name in _DECIDING} | {"betas": list(config.betas)}
     identity |= {"data": data.train.fingerprint, "tokenizer": info.fingerprint, "model": start.fingerprint}
-    arithmetic = {
-        name: getattr(config, name) for name in ("batch_size", "precision", "layout", "device", "compile")
-    }
     in_step = {name: getattr(config, name) for name in _IN_STEP}
     in_step["deepspeed"] = config.zero and config.zero.sharding
     _check_ranks_agree(ranks, identity | in_step | {"validation data": data.valid and data.valid.fingerprint})
-    check_same_run(past, identity, arithmetic)
-    return Plan(config, train, valid, identity, arithmetic, measure_cost(start.model, config.causal))
+    check_same_run(past, identity)
+    cost = ranks.from_main(lambda: measure_cost(start.model, config.causal))
+    return Plan(config, train, valid, identity, cost)
+
+
+def with_objective(plan: Plan, objective: Objective, past: Past) -> Plan:
+    """Records what only a trial could settle: whether the model is packed, and whether it is compiled."""
+    config = replace(plan.config, layout=objective.layout.name, compile=objective.graphs is not None)
+    note_other_arithmetic(past, (plan := replace(plan, config=config)).arithmetic)
+    return plan
 
 
 def _global_batch_size(config: Config, ranks: Ranks, past: Past) -> int:

@@ -6,24 +6,24 @@ steps, and ddp.py is one step.
 
 import logging
 import time
-from dataclasses import replace
 
 from trainer import failure
 from trainer.allocator import use_huge_pages
 from trainer.arguments import parse_config
-from trainer.checkpoint import load_weights
 from trainer.config import Config
 from trainer.ddp import DDPEngine
 from trainer.deepspeed_engine import DeepSpeedEngine
 from trainer.distributed import Ranks, connect
 from trainer.folder import claim_folder, prepare_folder
+from trainer.hardware import resolve_for_hardware
 from trainer.hooks import Hooks
 from trainer.logs import log_to_console
 from trainer.loop import train
 from trainer.metrics import Meter
-from trainer.model.loading import load_model
-from trainer.model.preparing import make_objective
-from trainer.plan import choose_precision, make_plan, max_seq_length
+from trainer.model.build import build_objective
+from trainer.model.hf.load import load_model
+from trainer.model.hf.save import load_weights
+from trainer.plan import make_plan, max_seq_length, with_objective
 from trainer.resume import find_past
 from trainer.run import Run
 from trainer.saving import Saver
@@ -43,18 +43,18 @@ def pretrain(config: Config, ranks: Ranks) -> None:
         for notice in config.notices:
             log.warning("%s", notice)
         past = ranks.from_main(lambda: find_past(config))
+        config = resolve_for_hardware(config, ranks.device, past)
         tokenizer = open_tokenizer(config, hooks)
         start = load_model(config, tokenizer, hooks.get, ranks.is_main)
         model = start.model
         data = open_data(config, tokenizer, max_seq_length(config, model), hooks)
 
-        # The objective is the model with its loss: a module from a micro-batch to its loss.
-        precision = choose_precision(config.precision, ranks.device)
-        config = replace(config, precision=precision, revision=past.revision)
-        objective = make_objective(model, config, ranks)
-
         # Every rank works out the same plan, and will read only its own share of it.
-        plan = make_plan(replace(config, layout=objective.layout), ranks, data, tokenizer, start, past)
+        plan = make_plan(config, ranks, data, tokenizer, start, past)
+
+        # The objective is the model with its loss: a module from a micro-batch to its loss.
+        objective = build_objective(model, plan.config, ranks, plan.train.first_micro_batch)
+        plan = with_objective(plan, objective, past)
         optimizer = hooks.get("get_optimizer", plan.config, model, plan.config.max_steps)
         log.info("%s", describe_plan(plan, model, optimizer and "that of get_optimizer"))
         if config.show_step:
@@ -66,7 +66,7 @@ def pretrain(config: Config, ranks: Ranks) -> None:
 
         run = Run(plan.config, ranks, model, tokenizer, plan.train.per_epoch, started)
         if past.checkpoint and ranks.is_main:
-            load_weights(past.checkpoint, model)  # an engine starts by sending rank 0's to the others
+            load_weights(past.checkpoint.path, model)  # an engine starts by sending rank 0's to the others
         kind = DeepSpeedEngine if config.zero else DDPEngine
         engine = kind(objective, plan.config, ranks, plan.train.filler(), optimizer)
         meter = Meter(run, plan.cost)

@@ -44,6 +44,10 @@ class Past:
         return next((identity["global_batch_size"] for identity in self.identities.values()), None)
 
     @property
+    def ran_eagerly(self) -> bool:
+        return self.checkpoint is not None and not self.checkpoint.arithmetic.get("compile")
+
+    @property
     def revision(self) -> int:
         return next((identity.get("revision", 1) for identity in self.identities.values()), REVISION)
 
@@ -122,7 +126,7 @@ def _folder_identity(folder: Path, record: dict[str, Any]) -> dict[Path, dict[st
     return {folder: record["identity"]}
 
 
-def check_same_run(past: Past, identity: dict[str, Any], arithmetic: dict[str, Any]) -> None:
+def check_same_run(past: Past, identity: dict[str, Any]) -> None:
     for place, saved in past.identities.items():
         # A setting that is newer than the checkpoint had its default then.
         saved = {name: getattr(Config, name) for name in identity.keys() - saved.keys()} | saved
@@ -137,6 +141,9 @@ def check_same_run(past: Past, identity: dict[str, Any], arithmetic: dict[str, A
                 f"{place} is from a different run: {'; '.join(changes)}. To continue it, restore that; "
                 "to start a new run, choose another --output_dir"
             )
+
+
+def note_other_arithmetic(past: Past, arithmetic: dict[str, Any]) -> None:
     for name, value in past.checkpoint.arithmetic.items() if past.checkpoint else ():
         if arithmetic[name] != value:
             log.warning(

@@ -1,5 +1,6 @@
 """The types that the loop, the engine and their helpers pass to each other."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,21 +13,20 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
-class Sums:
-    """Over a step's micro-batches on all ranks."""
-
-    loss: float
-    balance: float  # an MoE's weighted balance loss, on the same scale
-    tokens: float
-
-
-@dataclass(frozen=True)
 class StepResult:
-    sums: Sums
-    labels: float
+    """The sums and counts are over the step's micro-batches on all ranks."""
+
+    sums: dict[str, float]  # the objective's losses, by their names
+    labels: int
+    tokens: int
     lr: float
     grad_norm: float  # before clipping; if it is not finite, the update was skipped
-    loss_scale: float | None  # None without a scaler
+    loss_scale: float | None = None  # for the next step; None without a scaler
+
+    @property
+    def diverged(self) -> bool:
+        """An overflow is harmless as long as there is a loss scale left to lower."""
+        return not math.isfinite(self.grad_norm) and (self.loss_scale or 0) < 1
 
 
 @dataclass

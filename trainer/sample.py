@@ -20,9 +20,9 @@ from data_tools.tokenizer import ensure_frame, load_tokenizer, vocabulary_size
 from trainer.checkpoint import checkpoint_folders
 from trainer.data.checks import separator
 from trainer.logs import log_to_console
-from trainer.model.loading import longest_sequence
-from trainer.model.pretrained import open_model, stored_config
-from trainer.model.tuning import import_peft
+from trainer.model.hf.anatomy import longest_sequence
+from trainer.model.hf.from_pretrained import open_model, stored_config
+from trainer.model.hf.tuning import import_peft
 
 _CANDIDATES = 5
 _ADAPTER = "adapter_config.json"

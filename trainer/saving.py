@@ -18,8 +18,8 @@ from trainer import checkpoint
 from trainer.checkpoint import Checkpoint, checkpoint_folders
 from trainer.engine import Engine
 from trainer.metrics import METRICS, Meter
-from trainer.model.loading import teach_to_stop
-from trainer.model.tuning import has_adapter, unwrapped
+from trainer.model.hf.save import merged, teach_to_stop, write_model
+from trainer.model.hf.tuning import unwrapped
 from trainer.plan import Plan
 from trainer.run import Run
 
@@ -74,10 +74,10 @@ class Saver:
         self._delete_unwanted()
         write_json(self.folder / "results.json", self.meter.results())
         if self.run.finished:
-            merged = model.merge_and_unload() if has_adapter(model) else model
+            final = merged(model)
             if model is self.run.model:
-                self.run.model = merged
-            with self._writing(self.folder / "final", merged):
+                self.run.model = final
+            with self._writing(self.folder / "final", final):
                 pass
 
     @contextmanager
@@ -85,7 +85,7 @@ class Saver:
         """Yields a folder with the model and the tokenizer in it, which becomes `path` when all is well."""
         try:
             with checkpoint.appearing_whole(path) as draft:
-                checkpoint.write_model(draft, model, self.run.tokenizer, self.carried)
+                write_model(draft, model, self.run.tokenizer, self.carried)
                 yield draft
         except Exception as error:  # each library reports a full disk in a class of its own
             if not (cause := _disk_error(error)):

@@ -8,7 +8,7 @@ from data_tools.errors import ShardloopError
 from data_tools.index import Index
 from data_tools.report import render
 from trainer.data.steps import Steps
-from trainer.model.tuning import unwrapped
+from trainer.model.hf.tuning import unwrapped
 from trainer.plan import Plan
 
 

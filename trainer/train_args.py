@@ -38,7 +38,7 @@ _RENAMED = {
 _BY_VALUE: dict[str, dict[Any, dict[str, Any]]] = {  # any other value of these keys is refused
     "fp16": {True: {"precision": "fp16"}, False: {}},
     "bf16": {True: {"precision": "bf16"}, False: {}},
-    "torch_compile": {True: {"compile": True}, False: {}},
+    "torch_compile": {True: {"compile": True}, False: {"no_compile": True}},
     "use_cpu": {True: {"device": "cpu"}, False: {}},
     "no_cuda": {True: {"device": "cpu"}, False: {}},
     "task_type": {"pretrain": {"task": "clm"}, "sft": {}},

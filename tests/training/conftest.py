@@ -1,10 +1,13 @@
 import logging
+import os
 import signal
 
+import flash_stand_in
 import pytest
 import torch
 from support import (
     CAUSAL,
+    ENVIRONMENT,
     NO_DROPOUT,
     ROOT,
     TINY,
@@ -22,6 +25,7 @@ from data_tools.errors import ShardloopError
 from trainer.stopping import STOP_SIGNALS
 
 torch.set_num_threads(1)  # as in the torchrun jobs, so that results can be compared to the bit
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = ENVIRONMENT["TORCHINDUCTOR_CACHE_DIR"]
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +35,7 @@ def _leave_the_process_as_it_was(monkeypatch, tmp_path):
     monkeypatch.setattr(logging.getLogger("shardloop"), "propagate", True)
     handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     yield
+    torch.use_deterministic_algorithms(False)  # a compiled run on a CPU turns that on
     for number, handler in handlers.items():
         signal.signal(number, handler)
 
@@ -107,6 +112,14 @@ def real_data():
     if not (folder := ROOT.parent / "shared" / "data").is_dir():
         pytest.skip("the real corpora (../shared/data) are not beside this checkout")
     return folder
+
+
+@pytest.fixture
+def flash_on_the_cpu(monkeypatch):
+    """Half-precision runs take a GPU's way through attention, with flash_stand_in.py as its kernel."""
+    monkeypatch.setattr("trainer.model.build.largest_flash_head", lambda device, dtype: 256)
+    with flash_stand_in.installed() as calls:
+        yield calls
 
 
 @pytest.fixture

@@ -9,11 +9,13 @@ import signal
 import sys
 import time
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
 
 from trainer import failure
 from trainer.arguments import parse_config
@@ -21,7 +23,7 @@ from trainer.ddp import DDPEngine
 from trainer.deepspeed_engine import DeepSpeedEngine
 from trainer.distributed import connect
 from trainer.logs import log_to_console
-from trainer.model import head
+from trainer.model import loss
 from trainer.pretrain import pretrain
 from trainer.zero.state import ShardedState
 
@@ -45,8 +47,15 @@ def meddling(config, ranks, meddle):
             note("reduced", [engine.scheduler.last_epoch + 1, bucket.buffer().numel()])
             return allreduce_hook(group, bucket)
 
+        def reduce_early(group, bucket):
+            first_layer = engine.objective.model.base_model.encoder.layer[0]
+            note("overlap", [bucket.index(), any(p.grad.any().item() for p in first_layer.parameters())])
+            return allreduce_hook(group, bucket)
+
         if meddle.get("count_reductions"):
             engine.model.register_comm_hook(None, reduce)
+        if meddle.get("note_overlap"):
+            engine.model.register_comm_hook(None, reduce_early)
 
     def step(engine, micro_batches):
         number = latest[0] = engine.scheduler.last_epoch + 1
@@ -72,7 +81,12 @@ def meddling(config, ranks, meddle):
             os.kill(os.getpid(), signal.SIGKILL)
         return real_gather(state)
 
-    with patch.multiple(kind, __init__=init, step=step), patch.object(ShardedState, "gather", gather):
+    buckets = {"bucket_cap_mb": 0.01} if meddle.get("note_overlap") else {}  # a toy would fit in one
+    with (
+        patch.multiple(kind, __init__=init, step=step),
+        patch.object(ShardedState, "gather", gather),
+        patch("trainer.ddp.DistributedDataParallel", partial(DistributedDataParallel, **buckets)),
+    ):
         yield
 
 
@@ -85,8 +99,8 @@ def main():
     with failure.watched(ranks):
         for case in cases:
             config = parse_config(case["argv"], case["sft"])
-            chunk = case["meddle"].get("logits_per_chunk", head.LOGITS_PER_CHUNK)
-            with meddling(config, ranks, case["meddle"]), patch.object(head, "LOGITS_PER_CHUNK", chunk):
+            chunk = case["meddle"].get("logits_per_chunk", loss.LOGITS_PER_CHUNK)
+            with meddling(config, ranks, case["meddle"]), patch.object(loss, "LOGITS_PER_CHUNK", chunk):
                 pretrain(config, ranks)
 
 

@@ -39,7 +39,9 @@ def relative_error(actual, expected):
 
 
 def attention(query, key, value, lengths, causal, window, scale):
-    """All are (tokens, heads, head size)."""
+    """All are (tokens, heads, head size). Query head h looks at key head h // (query heads / key heads)."""
+    heads = torch.arange(query.shape[1], device=query.device) // (query.shape[1] // key.shape[1])
+    key, value = key[:, heads], value[:, heads]
     sequence = torch.repeat_interleave(torch.tensor(lengths)).to(query.device)
     i, j = torch.meshgrid(*[torch.arange(len(query), device=query.device)] * 2, indexing="ij")
     allowed = (

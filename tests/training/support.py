@@ -8,23 +8,32 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from forks import Forked, can_fork
 from safetensors.torch import load_file
 
-from benchmarks.harness import children
+from benchmarks.harness import descendants
 from data_tools.scan import index_shards
 from trainer.arguments import parse_config
 from trainer.distributed import connect
+from trainer.model.attention import Kernels
+from trainer.model.hf.packed import Packed, Padded
+from trainer.model.hf.packing_check import can_pack
+from trainer.model.objective import Objective
 from trainer.pretrain import pretrain
+from trainer.zero.starting import import_deepspeed
 
 ROOT = Path(__file__).resolve().parents[2]
 JOB = Path(__file__).with_name("job.py")
-ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
-# Each test has a cache of its own, but DeepSpeed's Adam is compiled once for all.
-ENVIRONMENT["TORCH_EXTENSIONS_DIR"] = str(ROOT / ".pytest_cache" / "torch-extensions")
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"}
+# Each test has a cache of its own, but what compilers make is kept for all tests, and for the next time.
+COMPILED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardloop-tests"
+ENVIRONMENT["TORCH_EXTENSIONS_DIR"] = str(COMPILED / "extensions")
+ENVIRONMENT["TORCHINDUCTOR_CACHE_DIR"] = str(COMPILED / "inductor")
 TINY = {
     "model_type": "bert",
     "hidden_size": 32,
@@ -127,6 +136,16 @@ def run_here(settings):
     return config.output_dir
 
 
+def objective_of(model, layout="auto", causal=False):
+    """In training mode, eager, and in fp32 on a CPU."""
+    packs = can_pack(model, layout, causal, torch.float32, Kernels())
+    return Objective(Packed(model, Kernels()) if packs else Padded(model)).train()
+
+
+def settings_of(folder):
+    return json.loads((Path(folder) / "run.json").read_text())["settings"]
+
+
 def metrics(folder, key="loss"):
     lines = map(json.loads, (Path(folder) / "metrics.jsonl").read_text().splitlines())
     return [line for line in lines if key in line]
@@ -168,16 +187,16 @@ def wait_until(condition, what, seconds=120):
 class Process:
     """A command in the background, with its output in a file. Leaving the `with` ends all that it started."""
 
-    def __init__(self, command, log, **environment):
-        self.log = Path(log)
+    def __init__(self, command, log, *, fresh=False, before=None, **environment):
+        """Python commands are forked (see forks.py), unless they must be `fresh`. CUDA survives no fork."""
+        self.log, command = Path(log), list(map(str, command))
+        environment = os.environ | ENVIRONMENT | environment
         with self.log.open("w") as file:
-            self.popen = subprocess.Popen(
-                list(map(str, command)),
-                stdout=file,
-                stderr=subprocess.STDOUT,
-                env=os.environ | ENVIRONMENT | environment,
-                start_new_session=True,
-            )
+            if can_fork(command) and not (fresh or torch.cuda.is_available()):
+                self.popen = Forked(command, self.log, environment, before)
+            else:
+                output = {"stdout": file, "stderr": subprocess.STDOUT}
+                self.popen = subprocess.Popen(command, **output, env=environment, start_new_session=True)
 
     def __enter__(self):
         return self
@@ -198,10 +217,7 @@ class Process:
         return [line for line in self.output.splitlines() if line.startswith("error: ")]
 
     def descendants(self):
-        found = children(self.popen.pid)
-        for pid in found:
-            found += children(pid)
-        return found
+        return descendants(self.popen.pid)
 
     def wait_for(self, text):
         wait_until(lambda: self.popen.poll() is not None or text in self.output, repr(text))
@@ -245,4 +261,6 @@ def start_cases(ranks, cases, **environment):
         {"meddle": case.get("meddle", {}), "sft": "sft" in case, "argv": to_argv(case)} for case in cases
     ]
     stem = f"{cases[0]['output_dir']}.{time.monotonic_ns()}"
+    if any(case.get("deepspeed") for case in cases):  # once for all ranks
+        environment["before"] = partial(import_deepspeed, "cpu")
     return Process([*torchrun(ranks), JOB, write_json(f"{stem}.json", listing)], f"{stem}.log", **environment)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import reference
+import support
 import torch
 from support import CAUSAL, TINY
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -10,9 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from data_tools.errors import ShardloopError
 from trainer.data.batch import filler, pack
 from trainer.data.reader import next_token
-from trainer.model import head
-from trainer.model.probe import choose_objective
-from trainer.model.tuning import enable_gradient_checkpointing, freeze_body
+from trainer.model.hf.tuning import enable_gradient_checkpointing, freeze_body
+from trainer.model.objective import total
 
 IDS = [np.random.default_rng(n).integers(2, 40, n) for n in (3, 19, 7, 7, 1, 30)]
 LABELS = [np.where(np.arange(len(ids)) < len(ids) // 3, -100, ids) for ids in IDS]  # as after a prompt
@@ -37,7 +37,7 @@ def tiny(kind, **changes):
 
 
 def objective_of(model, layout="auto"):
-    return choose_objective(model, layout, torch.float32, causal=True)
+    return support.objective_of(model, layout, causal=True)
 
 
 def without_dropout(kind):
@@ -46,7 +46,7 @@ def without_dropout(kind):
 
 
 def gradients_of(objective, batch=BATCH):
-    (objective(batch).sum() / max(batch.label_count, 1)).backward()
+    (total(objective(batch)) / max(batch.label_count, 1)).backward()
     return {name: p.grad for name, p in objective.model.named_parameters() if p.requires_grad}
 
 
@@ -62,10 +62,12 @@ def test_loss_and_gradients_equal_the_models_own(kind, layout, monkeypatch):
     own = model(**inputs, **{"output_router_logits": True} if kind == "mixtral" else {})
     own.loss.backward()
 
-    monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 13 * 40)
+    monkeypatch.setattr("trainer.model.loss.LOGITS_PER_CHUNK", 13 * 40)
     objective = objective_of(without_dropout(kind), layout)
-    loss, balance = (objective(BATCH) / BATCH.label_count).tolist()
-    assert objective.layout == ("padded" if layout == "padded" or kind in ("bloom", "opt") else "packed")
+    means = {name: value.item() / BATCH.label_count for name, value in objective(BATCH).items()}
+    loss, balance = means.pop("loss"), means.pop("balance_loss", 0)
+    assert means == {}
+    assert objective.layout.name == ("padded" if layout == "padded" or kind in ("bloom", "opt") else "packed")
     assert loss + balance == pytest.approx(own.loss.item(), rel=1e-5)
     assert balance == (pytest.approx(0.05 * own.aux_loss.item(), rel=1e-5) if kind == "mixtral" else 0)
     assert reference.relative_error(gradients_of(objective), reference.gradients(model)) < 1e-5
@@ -75,10 +77,10 @@ def test_loss_and_gradients_equal_the_models_own(kind, layout, monkeypatch):
 def test_the_head_in_chunks_follows_the_loss_scale_in_half_precision(dtype, tolerance, monkeypatch):
     results = []
     for logits_per_chunk in (10**6, 13 * 40):
-        monkeypatch.setattr(head, "LOGITS_PER_CHUNK", logits_per_chunk)
+        monkeypatch.setattr("trainer.model.loss.LOGITS_PER_CHUNK", logits_per_chunk)
         objective = objective_of(without_dropout("gpt2"))
         with torch.autocast("cpu", dtype):
-            loss = objective(BATCH).sum()
+            loss = total(objective(BATCH))
         (8 * loss).backward()
         results.append(reference.gradients(objective.model))
     assert reference.relative_error(*results) < tolerance
@@ -138,4 +140,4 @@ def test_freezing_the_body_leaves_the_head_its_tie_the_positions_and_the_embeddi
 def test_a_model_that_sees_the_future_is_refused_as_causal():
     with pytest.raises(ShardloopError, match="sees the tokens that it is to predict"):
         objective_of(tiny("bert", initializer_range=0.02))
-    assert objective_of(tiny("bert", is_decoder=True)).layout == "packed"
+    assert objective_of(tiny("bert", is_decoder=True)).layout.name == "packed"

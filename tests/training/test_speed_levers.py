@@ -3,10 +3,6 @@
 import json
 import pickle
 import platform
-import shutil
-import subprocess
-import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,33 +10,25 @@ import pytest
 import reference
 import torch
 from support import (
-    CAUSAL,
-    ENVIRONMENT,
-    ROOT,
     TINY,
     assert_same_run,
     column,
     start,
     start_cases,
-    to_argv,
     trainer_state,
     weights,
 )
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
+from transformers import AutoConfig, AutoModelForMaskedLM
 
 from trainer.data.batch import pack
 from trainer.data.randomness import mixed, quick_words
 from trainer.data.reader import Sequence
 from trainer.data.steps import _dealt_by_length
-from trainer.model import attention, kernels
-from trainer.model.cost import measure_cost
-from trainer.model.cross_entropy import cross_entropy_sum, lean_cross_entropy_sum
-from trainer.model.dropout import QuickDropout
-from trainer.model.head import align_vocabulary
-from trainer.model.linear import use_onednn
-from trainer.model.probe import choose_objective, narrow_last_layer
-from trainer.model.tuning import freeze_body
+from trainer.model.attention_fallback import by_length
+from trainer.model.boundaries import Pattern
+from trainer.model.cpu_dropout import QuickDropout
+from trainer.model.hf.speedups import align_vocabulary
 
 
 @pytest.mark.parametrize("probability", [0.1, 0.5])
@@ -65,8 +53,7 @@ def test_attention_with_quick_dropout_drops_weights_of_the_formula(causal, windo
     value = torch.cat([torch.eye(length, 130) for length in lengths])[:, None].repeat(
         1, 2, 1
     )  # shows the weights
-    boundaries = kernels.Boundaries(lengths, torch.device("cpu"), quick_dropout=True)
-    actual = kernels.by_length(query, key, value, boundaries, kernels.Pattern(causal, window, 0.3, 0.25))
+    actual = by_length(query, key, value, lengths, Pattern(causal, window, 0.3, 0.25), quick_dropout=True)
     expected = reference.attention(query, key, value, lengths, causal, window, 0.3)
     kept = actual != 0
     torch.testing.assert_close(actual[kept], expected[kept] / 0.75)
@@ -99,62 +86,6 @@ def test_an_aligned_vocabulary_changes_no_logit_gradient_or_stored_shape():
         )
     torch.testing.assert_close(results[0][:3], results[1][:3])
     assert results[1][3] - results[0][3] == 6 * 9 * 32 * (64 - 41)
-
-
-@pytest.mark.parametrize(
-    ("kind", "frozen"),
-    [("bert", False), ("bert", True), ("albert", False), ("gpt2", False), ("llama", False), ("llama", True)],
-)
-def test_the_counted_arithmetic_is_what_torch_counts_in_a_packed_step(kind, frozen):
-    causal = kind in CAUSAL
-    config = AutoConfig.for_model(**CAUSAL.get(kind, TINY) | {"model_type": kind}, vocab_size=40)
-    model = (AutoModelForCausalLM if causal else AutoModelForMaskedLM).from_config(config)
-    if frozen:
-        freeze_body(model)
-    ids = [np.arange(5, 5 + length) for length in (7, 20)]
-    batch = pack([Sequence(each, each * 0, np.where(each % 3, -100, each)) for each in ids])
-    objective = choose_objective(model, "packed", torch.float32, causal)
-    if not causal:
-        narrow_last_layer(objective)
-    with (
-        FlopCounterMode(display=False) as counter,
-        torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
-    ):
-        objective(batch).sum().backward()
-    cost = measure_cost(model, causal)
-    cost = replace(cost, per_pair=cost.per_pair * (1 + causal))  # this kernel skips no masked half
-    assert cost.of(batch) == pytest.approx(counter.get_total_flops(), rel=1e-3)
-
-
-@pytest.mark.parametrize("kind", ["mistral", "modernbert", "qwen2"])
-def test_the_counted_attention_is_what_the_layers_masks_let_through(kind, monkeypatch):
-    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 3, "intermediate_size": 8}
-    causal, ids, seen = kind != "modernbert", np.arange(5, 35), []
-    own = {"sliding_window": 6, "num_key_value_heads": 2} if causal else {"local_attention": 8}
-    config = AutoConfig.for_model(kind, **sizes | own, vocab_size=40, pad_token_id=0)  # Qwen2's window is off
-    model = (AutoModelForCausalLM if causal else AutoModelForMaskedLM).from_config(config)
-    objective, batch = (
-        choose_objective(model, "packed", torch.float32, causal),
-        pack([Sequence(ids, ids * 0, ids)]),
-    )
-
-    def watch(query, boundaries, pattern):
-        seen.append(pattern.mask(30, query.device).sum().item() - 15 * causal)  # half of the diagonal
-        return kernels.by_length
-
-    monkeypatch.setattr(attention, "choose_kernel", watch)
-    objective(batch)
-    attention_alone = replace(measure_cost(model, causal), per_token=0, per_label=0)
-    assert attention_alone.of(batch) == 12 * 32 * sum(seen)
-    assert (sum(seen) < 3 * 900 / (1 + causal)) == (kind != "qwen2")
-
-
-def test_mfu_is_logged_only_against_a_stated_peak(train):
-    run = train(peak_tflops=0.001)
-    assert column(run, "mfu") == pytest.approx(
-        [value / 0.001 for value in column(run, "tflops")], rel=1e-2, abs=1e-4
-    )
-    assert min(column(run, "tflops")) > 0 and column(train("unstated"), "mfu") == []
 
 
 def orthogonalised(matrix):
@@ -194,79 +125,6 @@ def test_muon_resumes_exactly_and_gives_one_curve_on_any_rank_count(train, base,
     torch.testing.assert_close(*skipped, rtol=0, atol=0)
 
 
-@pytest.mark.timeout(900)
-@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
-def test_compiling_happens_once_keeps_the_curve_and_resumes_exactly(base, toy, train, tmp_path):
-    def run(ranks, *cases):
-        cache = {"TORCHINDUCTOR_CACHE_DIR": str(ROOT / ".pytest_cache" / "inductor")}
-        cases = [base | {"compile": True, "output_dir": tmp_path / name} | change for name, change in cases]
-        with start_cases(ranks, cases, TORCH_LOGS="recompiles", **cache) as job:
-            assert job.wait(600) == 0, job.output
-        return job.output
-
-    plain = {"model_config": toy / "plain.json"}
-    output = run(1, ("plain", plain), ("one", {}))
-    assert "Recompiling" not in output.partition("\nmodel ")[2].partition("/final")[0], output
-    assert len(set(np.diff(column(tmp_path / "plain", "tokens")))) > 4
-    expected = train(**plain)
-    for key in ("loss", "grad_norm", "eval_loss"):
-        assert column(tmp_path / "plain", key) == pytest.approx(column(expected, key), abs=1e-4)
-
-    run(2, ("two", {}), ("resumed", {"stop_at_step": 3}))
-    run(2, ("resumed", {}))
-    assert_same_run(tmp_path / "resumed", tmp_path / "two")
-    assert column(tmp_path / "two", "loss") == pytest.approx(column(tmp_path / "one", "loss"), abs=1e-4)
-
-
-@pytest.mark.parametrize("kind", ["trainer", "bare"])
-def test_a_peer_of_the_benchmark_trains_on_the_trainers_tokens(kind, clm, train, tmp_path):
-    settings = clm | {"batch_size": 14, "max_steps": 3, "precision": "fp32"}
-    argv = to_argv(settings | {"output_dir": tmp_path / "peer"})
-    command = [sys.executable, "-m", "benchmarks.peer", kind, "pretrain", *argv]
-    subprocess.run(command, check=True, env=ENVIRONMENT, timeout=200)
-    ours = train(**settings)
-    assert column(tmp_path / "peer", "tokens") == column(ours, "tokens")
-    assert column(tmp_path / "peer", "eval_loss") == pytest.approx(column(ours, "eval_loss"), rel=0.05)
-
-
-def test_taking_turns_with_the_bare_loop_times_the_trainers_own_run(clm, train, tmp_path):
-    settings = clm | {"batch_size": 14, "max_steps": 29}
-    argv = to_argv(settings | {"output_dir": tmp_path / "turns"})
-    command = [sys.executable, "-m", "benchmarks.in_turns", *argv]
-    output = subprocess.check_output(command, env=ENVIRONMENT, timeout=200, text=True)
-    found, tokens = json.loads(output.splitlines()[-1]), column(ours := train(**settings), "tokens")
-    assert found["tokens"] == tokens[27] - tokens[19] and min(found["seconds"]) > 0
-    assert column(tmp_path / "turns", "loss") == column(ours, "loss")
-
-
-@pytest.mark.parametrize(
-    ("change", "column_name"),
-    [({}, "labels"), ({"gradient_checkpointing": True}, "tokens"), ({"lora_rank": 2}, "tokens")],
-)
-def test_a_masked_run_gives_its_last_block_the_labelled_positions(change, column_name, train, tmp_path):
-    (hooks := tmp_path / "hooks.py").write_text(
-        "from torch.nn.modules.module import register_module_forward_hook\n"
-        "rows, handles = set(), []\n"
-        "def before_train(run):\n"
-        "    block = run.model.bert.encoder.layer[-1].intermediate\n"
-        "    note = lambda m, i, out: rows.add(out.shape[1]) if m is block and m.training else None\n"
-        "    handles.append(register_module_forward_hook(note))\n"
-        "def after_train(run):\n"
-        "    handles.pop().remove()\n"
-        "    (run.config.output_dir / 'seen').write_text(str(*rows))\n"
-    )
-    run = train(hooks=hooks, max_steps=1, batch_size=14, **change)
-    assert [int((run / "seen").read_text())] == column(run, column_name)
-
-
-def test_the_benchmark_of_levers_lists_those_that_the_run_has(base, tmp_path):
-    argv = to_argv(base | {"output_dir": tmp_path / "levers", "max_steps": 2})
-    command = [sys.executable, "-m", "benchmarks.levers", *argv]
-    output = subprocess.check_output(command, env=ENVIRONMENT, timeout=200, text=True)
-    named = [line.partition(":")[0] for line in output.splitlines() if "times the speed" in line]
-    assert named == ["last layer", "dropout", "cross-entropy", "nothing (the noise)"]
-
-
 def test_a_new_run_has_the_newest_revision_of_dealing_and_dropout(train):
     assert json.loads((train(max_steps=1) / "run.json").read_text())["identity"]["revision"] == 2
 
@@ -284,34 +142,6 @@ def test_a_batch_comes_whole_through_a_workers_pipe(largest):
     ids = np.array([0, largest, 3])
     batch = pack([Sequence(ids, ids * 0, np.array([-100, largest, -100]))])
     torch.testing.assert_close(vars(pickle.loads(pickle.dumps(batch))), vars(batch), rtol=0, atol=0)
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch lacks oneDNN")
-@pytest.mark.parametrize("frozen", [False, True])
-def test_onednn_gives_the_output_and_gradients_of_stock_linear_layers(frozen):
-    results = []
-    for quick in (False, True):
-        torch.manual_seed(0)
-        model = torch.nn.Sequential(torch.nn.Linear(256, 300), torch.nn.Linear(300, 260, bias=False))
-        model[0].weight.requires_grad_(not frozen)
-        if quick:
-            use_onednn(model)
-        output = model(rows := torch.randn(1, 270, 256, requires_grad=True))
-        output.square().sum().backward()
-        gradients = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
-        results.append({"output": output.detach(), "rows": rows.grad} | gradients)
-        assert ("_Linear" in output.grad_fn.next_functions[0][0].name()) == quick
-    assert reference.relative_error(*results) < 1e-5
-
-
-@pytest.mark.parametrize("labels", [[3, -100, 0, 49, -100], [-100] * 5])
-def test_the_lean_cross_entropy_has_the_value_and_gradient_of_torchs(labels):
-    results, labels = [], torch.tensor(labels)
-    for summed in (cross_entropy_sum, lean_cross_entropy_sum):
-        logits = (30 * torch.randn(5, 50, generator=torch.manual_seed(0))).requires_grad_()
-        loss = summed(logits, labels)
-        results.append((logits, loss, torch.autograd.grad(0.3 * loss, logits)))
-    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize("from_hook", [False, True])
@@ -348,4 +178,4 @@ def test_a_cpu_run_asks_for_huge_pages_and_keeps_what_it_frees(base, tmp_path):
         "            print('still mapped:', 'hg' in line.split())\n"
     )
     settings = base | {"max_steps": 1, "hooks": hooks, "output_dir": tmp_path / "out"}
-    assert "still mapped: True" in start(0, settings).succeed()
+    assert "still mapped: True" in start(0, settings, fresh=True).succeed()

@@ -9,7 +9,7 @@ LAYERS = [
     ["pretrain", "sample", "plot"],
     ["loop"],
     ["saving", "show", "folder"],
-    ["plan"],
+    ["plan", "hardware"],
     ["resume", "sources"],
     ["checkpoint", "evaluate", "metrics", "hooks"],
     ["ddp", "deepspeed_engine"],
@@ -21,6 +21,7 @@ LAYERS = [
     ["stopping", "liveness", "causes", "allocator"],
     ["run"],
     ["config", "distributed"],
+    ["devices"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
@@ -47,3 +48,11 @@ def test_the_product_uses_no_training_framework():
     parts = {part for path in paths for name in imported(path) for part in name.split(".")}
     assert "torch" in parts
     assert not parts & {"Trainer", "accelerate", "lightning", "pytorch_lightning"}
+
+
+def test_within_the_model_folder_only_hf_imports_transformers_or_peft():
+    paths = sorted((ROOT / "trainer" / "model").rglob("*.py"))
+    users = {
+        p.parent.name for p in paths for name in imported(p) if name.startswith(("transformers", "peft"))
+    }
+    assert users == {"hf"}

@@ -20,6 +20,7 @@ class Batch:
     position_ids: Tensor  # (tokens,), from 0 in each sequence
     labels: Tensor  # (tokens,)
     labelled: Tensor  # (label_count,): where the labels are, found here so that a GPU need not be asked
+    offsets: Tensor  # (sequences + 1,): where each sequence starts, and where the last one ends
     lengths: tuple[int, ...]
     token_count: int  # 0 in a filler
     dropout_seed: int
@@ -68,6 +69,7 @@ def pack(sequences: list[Sequence], dropout_seed: int = 0) -> Batch:
         position_ids=joined([positions[:length] for length in lengths]),
         labels=labels,
         labelled=torch.from_numpy((labels.numpy() != IGNORE).nonzero()[0]),
+        offsets=torch.from_numpy(np.cumsum((0, *lengths), dtype=np.int64)),
         lengths=lengths,
         token_count=sum(lengths),
         dropout_seed=dropout_seed,

@@ -28,6 +28,11 @@ class Sequence:
     labels: np.ndarray  # what to predict at each position, or IGNORE
     cuts: tuple[int, ...] = ()  # where attention and positions start afresh
 
+    def cut(self, length: int) -> "Sequence":
+        """Its first tokens."""
+        cuts = tuple(place for place in self.cuts if place < length)
+        return Sequence(self.input_ids[:length], self.token_type_ids[:length], self.labels[:length], cuts)
+
 
 class Reader:
     def __init__(self, index: Index, room: int) -> None:

@@ -57,6 +57,10 @@ class Steps:
                 batches.append(filler(self.read(epoch, rows[:1])[0]))
         return batches
 
+    def first_micro_batch(self) -> list[Sequence]:
+        """A real example for the checks at start-up. It is the same on every rank, whatever their number."""
+        return self.read(1, self.order.sequences(1, 0, min(self.batch_size, self.order.size)))
+
     def filler(self) -> Batch:
         return filler(self.read(1, self.order.sequences(1, 0, 1))[0])
 

@@ -1,51 +1,102 @@
-"""`--compile`: each layer and the loss are compiled once, for any number of tokens.
+"""Runs the parts of a model as compiled graphs, each compiled once for any number of tokens.
 
-Only the token count changes between packed batches, so it is the one symbolic size. Attention needs the
-single lengths, and stays outside. The layers of a model share their code, and so one compilation.
+Each layer is a graph of its own. The layers share their code, and so one compilation; and DDP gets their
+gradients one layer at a time, so its all-reduce still overlaps the backward pass. compile_check.py does
+all the compiling at start-up. Whatever would need another compilation after that runs eagerly.
 """
 
 import logging
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial, update_wrapper
+from importlib import import_module
+from typing import Any, Literal
 
 import torch
 
-from data_tools.errors import ShardloopError, cause_of
-from trainer.data.batch import Batch
-from trainer.model.last_layer import layers_of
-from trainer.model.objective import Objective
+from data_tools.errors import first_line
 
 log = logging.getLogger("shardloop")
 
-
-def compile_objective(objective: Objective, example: Batch, autocast: torch.autocast) -> None:
-    """The kernels are tuned for `example`. It must be the same at every start, or a resume is not exact."""
-    import torch._dynamo.config
-    import torch.fx.experimental._config
-
-    torch._dynamo.config.optimize_ddp = False  # it cuts a whole model's graph at DDP's buckets
-    torch._dynamo.config.recompile_limit = 32  # a decorator of transformers counts once for all its uses
-    torch._dynamo.config.specialize_float = True
-    torch.fx.experimental._config.use_duck_shape = False  # sizes that are equal by chance stay apart
-
-    for layer in layers_of(objective.model.base_model):
-        layer.forward = _in_training(layer.forward)
-    objective.cross_entropy = _in_training(objective.cross_entropy)
-
-    log.info("compiling, which takes a minute or two")
-    try:
-        with autocast:
-            loss_sums = objective(example)
-        loss_sums.sum().backward()
-    except torch._dynamo.exc.TorchDynamoException as error:
-        raise ShardloopError(
-            f"--compile failed ({cause_of(error)}); it needs a C++ compiler, and on a GPU Triton. "
-            "Install those, or leave the flag out"
-        ) from error
-    objective.zero_grad()
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "torch._dynamo.config": {
+        "recompile_limit": 256,  # all parts go through `_call`, and each kind of part counts
+        "specialize_float": True,  # a dropout probability is a constant
+        "skip_nnmodule_hook_guards": False,  # or a forward hook that is added later would never be called
+    },
+    "torch.fx.experimental._config": {"use_duck_shape": False},  # sizes that are equal by chance stay apart
+    "torch._functorch.config": {"backward_pass_autocast": "off"},  # as in an eager backward pass
+    # With this fusion, a graph would serve either 4,096 tokens and more, or fewer.
+    "torch._inductor.config": {"triton.mix_order_reduction": False},
+}
 
 
-def _in_training(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Validation and a hook's `generate` would each need a compilation of their own."""
-    compiled = torch.compile(function, dynamic=True)
-    return lambda *args, **kwargs: (compiled if torch.is_grad_enabled() else function)(*args, **kwargs)
+class Graphs:
+    def __init__(self) -> None:
+        self._mode: Literal["eager", "compiling", "compiled"] = "eager"
+        self._untraceable: set[str] = set()
+        self._has_warned = False
+
+    def of(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The function, which runs eagerly until it is called within `compiling`."""
+        name = type(getattr(function, "__self__", function)).__name__
+        return update_wrapper(partial(self._run, name, function), function, updated=())
+
+    @contextmanager
+    def compiling(self, tag: str) -> Iterator[None]:
+        """Kernels are tuned for the first sizes that they see. `tag` names those, for the cache on disk."""
+        torch.compiler.reset()
+        _compiled.cache_clear()
+        self._mode = "compiling"
+        with _settings(tag):
+            yield
+        self._mode = "compiled"
+
+    def turn_off(self) -> None:
+        self._mode = "eager"
+
+    def _run(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # Validation and a hook's `generate` have no gradient, and would need graphs of their own.
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return function(*args, **kwargs)
+        if self._mode == "eager" or name in self._untraceable:
+            return function(*args, **kwargs)
+        if self._mode == "compiling":
+            return self._compile(name, function, args, kwargs)
+        with torch.compiler.set_stance("eager_on_recompile"):
+            output, was_compiled = _compiled()(function, args, kwargs)
+        if not was_compiled and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "%s ran eagerly, as it or its input is not what was compiled at start-up; if a hook changes "
+                "the model or torch's settings, do that in get_model to keep the speed",
+                name,
+            )
+        return output
+
+    def _compile(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        from torch._dynamo.exc import Unsupported, UserError
+
+        try:
+            return _compiled()(function, args, kwargs)[0]
+        except (Unsupported, UserError) as error:  # raised before any of the function has run
+            log.warning("%s runs eagerly, as it is not one graph (%s)", name, first_line(error))
+            self._untraceable.add(name)
+        return function(*args, **kwargs)
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, bool]:
+    return function(*args, **kwargs), torch.compiler.is_compiling()
+
+
+@cache
+def _compiled() -> Any:
+    return torch.compile(_call, fullgraph=True, dynamic=True)
+
+
+@contextmanager
+def _settings(tag: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module, values in (_SETTINGS | {"torch.compiler.config": {"cache_key_tag": tag}}).items():
+            stack.enter_context(import_module(module).patch(values))
+        yield

@@ -12,6 +12,7 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
@@ -89,8 +90,10 @@ def _compile_cpu_adam(deepspeed: Any) -> None:
         deepspeed.ops.op_builder.CPUAdamBuilder().load(verbose=False)
 
 
-def initialize(objective: Objective, optimizer: Optimizer, config: Config, ranks: Ranks) -> Any:
-    """Returns DeepSpeed's engine. Every rank's weights become rank 0's."""
+def initialize(
+    objective: nn.Module, model: nn.Module, optimizer: Optimizer, config: Config, ranks: Ranks
+) -> Any:
+    """Returns DeepSpeed's engine. The `objective` holds the `model`, whose weights become rank 0's."""
     assert config.zero
     if isinstance(optimizer, (*_NEED_WHOLE_TENSORS, torch.optim.Adagrad)):
         raise ShardloopError(
@@ -105,8 +108,10 @@ def initialize(objective: Objective, optimizer: Optimizer, config: Config, ranks
     optimizer.param_groups = [group for group in optimizer.param_groups if group["params"]]
 
     deepspeed = import_deepspeed(ranks.device.type)
+    # The compiled kernels were made for weights that start at a multiple of 16 bytes.
+    aligned = {"parameter_alignment": True} if config.compile else {}
     settings = {
-        "zero_optimization": _filled_in(config.zero, objective.model),
+        "zero_optimization": _filled_in(config.zero, model) | aligned,
         "gradient_clipping": config.max_grad_norm,
         "train_micro_batch_size_per_gpu": config.batch_size,
         "gradient_accumulation_steps": 1,  # the engine says itself where a step ends
@@ -120,7 +125,7 @@ def initialize(objective: Objective, optimizer: Optimizer, config: Config, ranks
             buffer.data = buffer.data.to(ranks.device).contiguous()
             dist.broadcast(buffer.data, src=0)
         if config.partitions_weights:
-            _check_same_shapes(objective, ranks)
+            _check_same_shapes(model, ranks)
             # One weight at a time goes to the device, is sent from rank 0, and is cut. Entering also
             # replaces F.linear with one that does not keep its whole weight for the backward pass.
             with deepspeed.zero.Init(module=objective, config_dict_or_path=settings, dtype=torch.float32):
@@ -134,7 +139,7 @@ def initialize(objective: Objective, optimizer: Optimizer, config: Config, ranks
             raise ShardloopError(f"{config.zero.source}: DeepSpeed refuses it ({cause_of(error)})") from error
 
 
-def _free_other_weights_too(objective: Objective) -> None:
+def _free_other_weights_too(objective: nn.Module) -> None:
     """GPT-2's Conv1D and an MoE's experts would keep a cast or a view of their weights. They recompute it."""
     for module in objective.modules():
         is_seen_to = isinstance(module, torch.nn.Linear | torch.nn.Embedding)
@@ -170,8 +175,8 @@ def _check_settings(deepspeed: Any, sharding: Any, source: str) -> None:
         raise ShardloopError(f"{source}: DeepSpeed refuses {place} ({faults[0]['msg']}); mend it") from error
 
 
-def _check_same_shapes(objective: Objective, ranks: Ranks) -> None:
-    first, *others = ranks.gather({(name, *p.shape) for name, p in objective.model.named_parameters()})
+def _check_same_shapes(model: nn.Module, ranks: Ranks) -> None:
+    first, *others = ranks.gather({(name, *p.shape) for name, p in model.named_parameters()})
     if differing := [shape for other in others for shape in first ^ other]:
         raise ShardloopError(
             f"ZeRO-3: the stored model differs from what its config describes, in {min(differing)[0]}; "

@@ -5,23 +5,22 @@ that see each other move the loss by only 1e-4. So the probe compares every toke
 """
 
 import logging
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.func import functional_call
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from data_tools.errors import ShardloopError, first_line
 from trainer.data.batch import Batch, pack
 from trainer.data.randomness import uniform
 from trainer.data.reader import Sequence
-from trainer.model.attention import PACKED, NotPackable, packed_attention
-from trainer.model.last_layer import guess_feed_forward
-from trainer.model.loading import longest_sequence, vocab_size
-from trainer.model.objective import Objective, Packed, Padded
-from trainer.model.tuning import unwrapped
+from trainer.distributed import Ranks
+from trainer.model.attention import Kernels
+from trainer.model.hf.anatomy import longest_sequence, token_types, vocab_size
+from trainer.model.hf.experts import separate_experts
+from trainer.model.hf.packed import PACKED, Layout, NotPackable, Packed, Padded, packed_attention
+from trainer.model.precision import autocast, true_fp32
 
 log = logging.getLogger("shardloop")
 
@@ -31,86 +30,55 @@ _TOLERANCE = 1e-4  # of the largest logit; rounding in fp32 is around 1e-6
 _HALF_TOLERANCE = 0.25  # wide enough for a deep model in bf16; a broken kernel is off by the whole value
 
 
-def choose_objective(model: Any, layout: str, dtype: torch.dtype, causal: bool = False) -> Objective:
-    """Returns it in training mode. `layout` "packed" insists; "auto" falls back, and says why."""
-    objective = choose_layout(model, layout, dtype, causal)
-    objective(probe_batch(objective.model, _LENGTHS)).sum().backward()
-    objective.has_unused_parameters = any(p.requires_grad and p.grad is None for p in model.parameters())
-    model.zero_grad()
-    return objective.train()
+def can_pack(model: Any, layout: str, causal: bool, dtype: torch.dtype, kernels: Kernels) -> bool:
+    """Leaves the model with the attention of the layout that it gets. "packed" insists; "auto" falls back."""
+    own_attention = model.eval().config._attn_implementation
+    with true_fp32():
+        if causal:
+            _check_causal(model)
+        if layout == "padded":
+            return False
+        if (reason := _why_not_packed(model, dtype, kernels)) is None:
+            return True
+    if layout == "packed":
+        raise ShardloopError(
+            f"--layout packed would not be exact for this model: {reason}; use --layout auto"
+        )
+    log.warning("using the slower padded layout, as packing would not be exact for this model: %s", reason)
+    model.set_attn_implementation(own_attention)
+    return False
 
 
-def choose_layout(model: Any, layout: str, dtype: torch.dtype, causal: bool) -> Objective:
-    model = unwrapped(model).eval()
-    batch = probe_batch(model, _LENGTHS)
-    if causal:
-        _check_causal(model)
-    objective: Objective = Padded(model)
-    if layout != "padded":
-        own_attention = model.config._attn_implementation
-        if (reason := _why_not_packed(model, batch, dtype)) is None:
-            objective = Packed(model)
-        elif layout == "packed":
-            raise ShardloopError(
-                f"--layout packed would not be exact for this model: {reason}; use --layout auto"
-            )
-        else:
-            log.warning(
-                "using the slower padded layout, as packing would not be exact for this model: %s", reason
-            )
-            model.set_attn_implementation(own_attention)
-    return objective.eval()
+def can_pack_by_main(model: Any, layout: str, causal: bool, ranks: Ranks) -> bool:
+    """For a model whose weights only rank 0 has, on its host. The others take over what it finds."""
+    if separate_experts(model):
+        raise ShardloopError(
+            "ZeRO-3 fetches a module's weights from all ranks at once, and this model's ranks would call "
+            "different experts; use --deepspeed zero2-offload"
+        )
+    packs = ranks.from_main(lambda: can_pack(model, layout, causal, torch.float32, Kernels()))
+    model.set_attn_implementation(ranks.from_main(lambda: model.config._attn_implementation))
+    if model.can_generate():  # ranks whose `generate` stopped at different tokens would hang
+        model.generation_config = ranks.from_main(lambda: model.generation_config)
+    return packs
 
 
-def narrow_last_layer(objective: Objective) -> None:
-    """Turns last_layer.py on, if the labelled positions get the same values and the loss reads no others."""
-    block = guess_feed_forward(objective.model)
-    if not block or objective.layout != "packed" or objective.balance_weight:  # which reads every position
-        return
-    if not block.is_untouched():
-        return
-    buffers = {name: buffer.clone() for name, buffer in objective.named_buffers()}  # to keep the poison out
-    batch, seen = probe_batch(objective.model, _LENGTHS), []
-    batch = replace(batch, labelled=batch.labelled[1::3])
-
-    def poison(module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
-        seen.append(inputs[0])
-        return torch.full_like(output, torch.nan).index_copy(1, batch.labelled, output[:, batch.labelled])
-
-    try:
-        with block.second.register_forward_hook(poison):
-            with torch.no_grad():
-                functional_call(objective, buffers, batch)
-            objective.last_feed_forward = block
-            (loss := functional_call(objective, buffers, batch).sum()).backward()
-        whole, narrowed = seen  # a layer that is used twice makes more
-        exact = bool(loss.isfinite()) and _close(narrowed, whole[:, batch.labelled], _TOLERANCE)
-        # A running statistic would take in the other positions too.
-        exact &= all(torch.equal(buffers[name], buffer) for name, buffer in objective.named_buffers())
-    except torch.OutOfMemoryError:
-        raise
-    except Exception:  # a wrong guess can fail in any way
-        exact = False
-    objective.last_feed_forward = block if exact else None
-    objective.zero_grad()
-
-
-def probe_batch(model: Any, lengths: list[int]) -> Batch:
+def _probe_batch(model: Any, lengths: list[int]) -> Batch:
     sequences, max_length = [], longest_sequence(model) or 512
     for number, length in enumerate(lengths):
         ids = (uniform(("probe", number), min(length, max_length)) * vocab_size(model)).astype(np.int64)
         if (pad := getattr(model.config, "pad_token_id", None)) is not None:
             ids[ids == pad] = (pad + 1) % vocab_size(model)  # RoBERTa gives padding no position
-        types = np.arange(len(ids)) % (getattr(model.config, "type_vocab_size", None) or 1)
+        types = np.arange(len(ids)) % (token_types(model) or 1)
         sequences.append(Sequence(ids, types, ids))
     return pack(sequences).to(model.device)
 
 
 def _check_causal(model: Any) -> None:
     """transformers also loads BERT as a causal LM, and it then copies each answer from its input."""
-    batch = probe_batch(model, [8])
+    batch = _probe_batch(model, [8])
     half = len(batch.input_ids) // 2
-    _, influence = _influence(Padded(model), batch, slice(half))
+    _, influence = _influence(Padded(model).eval(), batch, slice(half))
     if influence[half : len(batch.input_ids)].sum() > _TOLERANCE * influence[:half].sum():
         raise ShardloopError(
             f"this {type(model).__name__} sees the tokens that it is to predict; use a causal model, "
@@ -118,7 +86,7 @@ def _check_causal(model: Any) -> None:
         )
 
 
-def _influence(objective: Objective, batch: Batch, on: slice) -> tuple[torch.Tensor, torch.Tensor]:
+def _influence(layout: Layout, batch: Batch, on: slice) -> tuple[torch.Tensor, torch.Tensor]:
     """The logits; and for each token, how large their gradient at the positions `on` is for its embedding.
 
     Where nothing leaks that is exactly 0, whereas changing a token can change an MoE's rounding everywhere.
@@ -129,28 +97,30 @@ def _influence(objective: Objective, batch: Batch, on: slice) -> tuple[torch.Ten
         nudges.append(torch.zeros_like(embedded, requires_grad=True))
         return embedded + nudges[-1]
 
-    with objective.model.get_input_embeddings().register_forward_hook(nudge):
-        logits = objective.logits(batch)
+    with layout.model.get_input_embeddings().register_forward_hook(nudge):
+        logits = layout.logits(batch)
     if not nudges:  # the model looks its embeddings up in some other way
         return logits.detach(), torch.zeros_like(batch.input_ids)
     (gradient,) = torch.autograd.grad(logits[on].float().square().mean(), nudges[0])
     return logits.detach(), gradient.abs().sum(-1).flatten()
 
 
-def _why_not_packed(model: Any, batch: Batch, dtype: torch.dtype) -> str | None:
+def _why_not_packed(model: Any, dtype: torch.dtype, kernels: Kernels) -> str | None:
+    batch = _probe_batch(model, _LENGTHS)
     with torch.no_grad():
-        expected = Padded(model).logits(batch)
+        expected = Padded(model).eval().logits(batch)
     if not expected.isfinite().all():
         raise ShardloopError(
             "the model's output is not finite before any training; check its weights and config"
         )
     try:
+        packed = Packed(model, kernels).eval()
         with torch.no_grad():
-            _check_arguments(model, batch)
+            _check_arguments(packed, batch)
             model.set_attn_implementation(PACKED)
-        _check_logits(Packed(model), batch, expected)
+        _check_logits(packed, batch, expected)
         if batch.input_ids.is_cuda and dtype != torch.float32:
-            _check_half_precision(Packed(model), batch, expected, dtype)
+            _check_half_precision(packed, batch, expected, dtype)
     except torch.OutOfMemoryError:
         raise
     except NotPackable as error:
@@ -160,7 +130,7 @@ def _why_not_packed(model: Any, batch: Batch, dtype: torch.dtype) -> str | None:
     return None
 
 
-def _check_arguments(model: Any, batch: Batch) -> None:
+def _check_arguments(packed: Packed, batch: Batch) -> None:
     """A short batch cannot show a long window. So look at what the model asks of its masks."""
     window_mask = torch.ones(1, 1, 1, 1, dtype=torch.bool)  # a marker, to see which layers are handed it
     layers = []
@@ -180,9 +150,9 @@ def _check_arguments(model: Any, batch: Batch) -> None:
 
     AttentionMaskInterface.register(_WATCHED, watch_mask)
     AttentionInterface.register(_WATCHED, watch_attention)
-    model.set_attn_implementation(_WATCHED)
-    if model.config._attn_implementation == _WATCHED:
-        Packed(model).logits(batch)
+    packed.model.set_attn_implementation(_WATCHED)
+    if packed.model.config._attn_implementation == _WATCHED:
+        packed.logits(batch)
     if not layers:
         raise NotPackable("its attention cannot be replaced")
 
@@ -198,7 +168,7 @@ def _check_logits(packed: Packed, batch: Batch, expected: torch.Tensor) -> None:
 
 def _check_half_precision(packed: Packed, batch: Batch, expected: torch.Tensor, dtype: torch.dtype) -> None:
     """A GPU takes another kernel in half precision, so that one is tried too, in both directions."""
-    with torch.autocast(batch.input_ids.device.type, dtype):
+    with autocast(batch.input_ids.device, dtype):
         logits, _ = _influence(packed, batch, slice(None))
     if not _close(logits.float(), expected, _HALF_TOLERANCE):
         raise NotPackable("its logits in half precision differ from those on padded input")

@@ -16,7 +16,7 @@ from data_tools.errors import ShardloopError, cause_of
 from data_tools.storage import json_checksum, read_json
 from data_tools.tokenizer import vocabulary_size
 from trainer.config import Config
-from trainer.model.pretrained import OWN_CODE, auto_class
+from trainer.model.hf.from_pretrained import OWN_CODE, auto_class
 
 log = logging.getLogger("shardloop")
 

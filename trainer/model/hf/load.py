@@ -14,16 +14,22 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
-from data_tools.chat import ChatInfo
 from data_tools.errors import ShardloopError, cause_of
 from data_tools.inputs import expand_home
 from data_tools.storage import json_checksum
 from data_tools.tokenizer import vocabulary_size
 from trainer.config import Config
 from trainer.data.randomness import seed_for
-from trainer.model.fresh import new_model
-from trainer.model.pretrained import hollow_pretrained, load_pretrained
-from trainer.model.tuning import add_lora, enable_gradient_checkpointing, freeze_body, has_adapter, unwrapped
+from trainer.model.hf.anatomy import longest_sequence, vocab_size
+from trainer.model.hf.from_config import new_model
+from trainer.model.hf.from_pretrained import hollow_pretrained, load_pretrained
+from trainer.model.hf.tuning import (
+    add_lora,
+    enable_gradient_checkpointing,
+    freeze_body,
+    has_adapter,
+    unwrapped,
+)
 
 log = logging.getLogger("shardloop")
 
@@ -141,31 +147,3 @@ def _check_it_runs(model: Any, source: object) -> None:
         raise ShardloopError(
             f"{source}: its model does not work ({cause_of(error)}); mend its config"
         ) from error
-
-
-def teach_to_stop(model: Any, tokenizer: Any, chat: ChatInfo) -> None:
-    """So that the saved model is prompted in the layout that it learnt, and stops where its replies did."""
-    if chat.format != "auto" or not isinstance(tokenizer.chat_template, dict):
-        tokenizer.chat_template = chat.template
-    if chat.stop_ids and model.can_generate():
-        own = model.generation_config.eos_token_id
-        own = [] if own is None else [own] if isinstance(own, int) else own
-        model.generation_config.eos_token_id = list(dict.fromkeys([*chat.stop_ids, *own]))
-        model.generation_config._from_model_config = False  # or transformers would go back to the config's
-
-
-def vocab_size(model: Any) -> int:
-    return model.config.get_text_config().vocab_size
-
-
-def first_position(model: Any) -> int:
-    """0, except that RoBERTa and its kin keep the first rows of their position table for padding."""
-    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    padding = getattr(table, "padding_idx", None)
-    return 0 if padding is None else padding + 1
-
-
-def longest_sequence(model: Any) -> int | None:
-    config = model.config.get_text_config()
-    positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-    return positions - first_position(model) if positions and positions > 0 else None

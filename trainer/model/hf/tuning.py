@@ -2,8 +2,13 @@
 
 import re
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
 
 from data_tools.errors import ShardloopError, cause_of, import_extra
 from trainer.config import Config
@@ -68,3 +73,17 @@ def enable_gradient_checkpointing(model: Any) -> None:
         raise ShardloopError(
             f"--gradient_checkpointing: {type(model).__name__} does not support it; leave it out"
         ) from error
+
+
+def wrap_forward(module: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Gradient checkpointing stays outside the wrapper, where it replays a compiled layer's dropout too."""
+    module.forward = wrap(module.forward)
+    if getattr(module, "gradient_checkpointing", False):
+        module.gradient_checkpointing = False
+        module.forward = partial(_checkpointed, module.forward)
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

@@ -1,0 +1,200 @@
+"""Everything that needs a GPU, in parts of under eight minutes. launch/gpu_check.sh runs it.
+
+The first part runs the GPU tests, and each other part one benchmark of gpu_benchmarks.py. A failure is
+recorded and the check goes on. Three files grow as it does: figures.txt, profile.txt and log.txt.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from benchmarks.gpu_benchmarks import BENCHMARKS, MOST_WAITING, Benchmark, Contender
+from benchmarks.gpu_data import make_corpus, make_vocabulary
+from benchmarks.harness import NOT_AVAILABLE, descendants, describe_machine, flags, python, read_metrics
+
+ROOT = Path(__file__).resolve().parents[1]
+PARTS = ("tests", *BENCHMARKS)
+
+
+@dataclass(frozen=True)
+class Figures:
+    speed: float  # real tokens a second
+    mfu: float | None
+    waiting: float | None
+
+
+class Check:
+    def __init__(self, args: argparse.Namespace, work: Path) -> None:
+        self.args, self.work, self.output_dir = args, work, args.output_dir
+        self.failures, self.deadline = 0, 0.0
+
+    def say(self, line: str) -> None:
+        print(line, flush=True)
+        with (self.output_dir / "figures.txt").open("a") as file:
+            print(line, file=file)
+
+    def fail(self, what: str, why: str) -> None:
+        self.failures += 1
+        self.say(f"  {what}: FAILED ({why})")
+
+    def part(self, name: str) -> None:
+        began = time.monotonic()
+        self.deadline = began + self.args.seconds
+        self.say(f"{name}: {BENCHMARKS[name].description if name in BENCHMARKS else 'the GPU tests'}")
+        try:
+            self.benchmark(name, BENCHMARKS[name]) if name in BENCHMARKS else self.tests()
+        except (Exception, SystemExit) as error:
+            self.fail(name, f"{type(error).__name__}: {error}")
+        self.say(f"  ({time.monotonic() - began:.0f} s)")
+
+    def run(self, command: list[str], share: float = 1.0) -> tuple[int | None, list[str]]:
+        """In this share of the part's time left. Returns the status (None if cut off) and the output."""
+        with (self.output_dir / "log.txt").open("a+", errors="replace") as log:
+            print(f"\n$ {' '.join(command)}", file=log, flush=True)
+            start = log.tell()
+            process = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT, cwd=ROOT)
+            try:
+                status = process.wait(share * max(self.deadline - time.monotonic(), 0))
+            except subprocess.TimeoutExpired:
+                status = None
+                for pid in [*descendants(process.pid), process.pid]:
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)
+                process.wait()
+            log.seek(start)
+            return status, [line for line in log.read().splitlines() if line.strip()] or ["no output"]
+
+    def tests(self) -> None:
+        workers = ["-n", min((os.cpu_count() or 1) // 2, 8)] if find_spec("xdist") else []
+        status, output = self.run(python("-m", "pytest", "tests/training/test_gpu.py", "-v", *workers))
+        failed = {word for line in output if "FAILED" in line for word in line.split() if "::" in word}
+        for test in sorted(failed):
+            self.say(f"  failed: {test.partition('::')[2]}")
+        if status == 0:
+            self.say(f"  {output[-1].strip('= ')}")
+        else:
+            self.fail("pytest", "out of time" if status is None else output[-1].strip("= "))
+
+    def benchmark(self, name: str, benchmark: Benchmark) -> None:
+        benchmark = benchmark.at_toy_size() if self.args.toy else benchmark
+        if not (self.work / "tokenizer").exists():
+            make_corpus(self.work, self.args.text, words=8_000 if self.args.toy else 3_000_000)
+        (model := self.work / f"{name}.json").write_text(json.dumps(benchmark.model))
+        shared = flags(train_file=self.work / "corpus.txt", model_config=model, cache_dir=self.work / "cache")
+        shared += flags(tokenizer_dir=make_vocabulary(self.work, benchmark.vocabulary), **benchmark.settings)
+        shared += flags(device=self.args.device, precision="bf16" if self.args.device == "cuda" else "fp32")
+
+        results = [(each, self.measure(benchmark, each, shared)) for each in benchmark.contenders]
+        if ours := results[0][1]:
+            self.judge(benchmark, ours, [figures.speed for each, figures in results if each.peer and figures])
+
+    def measure(self, benchmark: Benchmark, contender: Contender, shared: list[str]) -> Figures | None:
+        if time.monotonic() > self.deadline - 5:
+            self.fail(contender.name, "out of time")
+            return None
+        shutil.rmtree(out := self.work / "run", ignore_errors=True)
+        settings = shared + flags(output_dir=out, log_every=benchmark.warmup)
+        if contender.peer:
+            halved = {
+                "batch_size": benchmark.settings["batch_size"] // 2,
+                "grad_accum": 2 * benchmark.accumulation,
+            }
+            settings += flags(max_steps=benchmark.steps, **halved if benchmark.peers_need_more_memory else {})
+            command = python("-m", "benchmarks.peer", contender.peer, "pretrain", "--twice", *settings)
+            command += ["--compile"] * contender.compiled
+        else:
+            settings += flags(max_steps=benchmark.warmup + benchmark.steps)
+            command = python("-m", "benchmarks.profiled", self.output_dir / "profile.txt", *settings)
+            # A GPU gets no flag, so that the default is what is tried.
+            command += ["--compile"] * (self.args.device == "cpu") if contender.compiled else ["--no_compile"]
+
+        began = time.monotonic()
+        # One that hangs or compiles for ever leaves the others some time.
+        status, output = self.run(command, share=0.7 if contender is not benchmark.contenders[-1] else 1.0)
+        if status == NOT_AVAILABLE:
+            self.say(f"  {contender.name}: left out, as {output[-1]}")
+        elif status != 0:
+            self.fail(contender.name, "out of time" if status is None else output[-1][:300])
+        else:
+            return self.report(benchmark, contender, output, time.monotonic() - began)
+        return None
+
+    def report(
+        self, benchmark: Benchmark, contender: Contender, output: list[str], seconds: float
+    ) -> Figures:
+        lines = read_metrics(self.work / "run")
+        first, *timed = lines[benchmark.steps - 1 :] if contender.peer else lines
+        speed = (timed[-1]["tokens"] - first["tokens"]) / (timed[-1]["elapsed"] - first["elapsed"])
+        mfu, waiting = (
+            sum(line[key] for line in timed) / len(timed) if key in first else None
+            for key in ("mfu", "data_wait")
+        )
+        name = contender.name.replace("Trainer", first.get("stand_in", "Trainer"))
+        parts = [f"{speed:,.0f} tokens/s", f"{timed[-1]['peak_memory_mb']:,.0f} MB"]
+        parts += [] if mfu is None else [f"MFU {mfu:.1%}"]
+        parts += [] if waiting is None else [f"{waiting:.1%} waiting for data"]
+        self.say(f"  {name}: {'; '.join(parts)}; {seconds:.0f} s in all")
+        for note in (line for line in output if line.startswith("note: ") and not contender.peer):
+            self.fail(name, note[:300]) if "eagerly" in note or "padded" in note else self.say(f"    {note}")
+        return Figures(speed, mfu, waiting)
+
+    def judge(self, benchmark: Benchmark, ours: Figures, peers: list[float]) -> None:
+        lead = ours.speed / max(peers) if peers else None
+        waiting = None if ours.waiting is None else 1 - ours.waiting
+        is_real = self.args.device == "cuda" and not self.args.toy and "H100" in torch.cuda.get_device_name()
+        for what, value, target, form in (
+            ("times the best peer", lead, benchmark.times_the_best_peer, ".2f"),
+            ("tokens/s", ours.speed, benchmark.tokens_per_second, ",.0f"),
+            ("MFU", ours.mfu, benchmark.mfu, ".1%"),
+            ("of the time not waiting for data", waiting, 1 - MOST_WAITING, ".1%"),
+        ):
+            if value is not None and target:
+                verdict = ("met" if value >= target else "MISSED") if is_real else "not judged here"
+                self.say(f"  {value:{form}} {what}; the target on an H100 is {target:{form}}: {verdict}")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="launch/gpu_check.sh", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all)")
+    parser.add_argument("--output_dir", type=Path, default=ROOT / "runs" / "gpu-check")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file with a record a line (default: made-up text)")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument(
+        "--toy", action="store_true", help="rehearse with tiny models; the figures mean nothing"
+    )
+    parser.add_argument("--seconds", type=int, default=450, help="the time limit of each part")
+    args = parser.parse_args()
+    if unknown := [part for part in args.parts if part not in PARTS]:
+        parser.error(f"there is no part {unknown[0]!r}; the parts are {', '.join(PARTS)}")
+    if args.text and not args.text.is_file():
+        parser.error(f"--text {args.text}: no such file")
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no GPU; to rehearse without one, pass --toy --device cpu")
+    args.output_dir = args.output_dir.resolve()
+    args.output_dir.mkdir(parents=True, exist_ok=True)
+
+    with tempfile.TemporaryDirectory() as work:
+        check = Check(args, Path(work))
+        gpu = f"{torch.cuda.get_device_name()}; " if args.device == "cuda" else ""
+        data = args.text.name if args.text else "made-up text"
+        check.say(f"{gpu}{describe_machine()}; {data}{'; TOY SIZES' * args.toy}")
+        for name in args.parts or PARTS:
+            check.part(name)
+    print(f"{check.failures} failure(s); the figures, the profile and the log are in {args.output_dir}")
+    return 1 if check.failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

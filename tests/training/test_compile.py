@@ -1,0 +1,333 @@
+"""Compiled runs: whole graphs, made once at start-up, that give what eager runs give.
+
+Most cases only trace, with `aot_eager`. Those with Inductor, the real compiler, need a C++ compiler.
+"""
+
+import json
+import shutil
+from collections import Counter
+from functools import partial
+from importlib.util import find_spec
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+import torch
+from support import (
+    CAUSAL,
+    NO_DROPOUT,
+    TINY,
+    assert_same_run,
+    column,
+    run_here,
+    settings_of,
+    start_cases,
+    to_argv,
+    write_json,
+)
+
+from trainer.arguments import parse_config
+from trainer.hardware import resolve_for_hardware
+from trainer.resume import Past
+from trainer.zero.settings import settle_deepspeed
+
+_LLAMA = CAUSAL["llama"] | {"attention_dropout": 0.0}
+MODELS = {  # all without dropout
+    "bert": TINY | NO_DROPOUT,
+    "modernbert": TINY | {"model_type": "modernbert", "local_attention": 8},
+    "gpt2": CAUSAL["gpt2"] | {"model_type": "gpt2", "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0},
+    "llama": _LLAMA | {"model_type": "llama"},
+    "qwen3": _LLAMA | {"model_type": "qwen3", "head_dim": 8},
+}
+needs_inductor = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+WATCH = """
+from torch._dynamo.utils import counters
+
+def _note(run):
+    with open(run.config.output_dir / f"graphs-{run.ranks.rank}", "a") as file:
+        print(counters["stats"]["unique_graphs"], len(counters["graph_break"]), file=file)
+
+before_train = after_train = _note
+"""
+
+
+def settings_for(kind, folder, **changes):
+    """Sequences of natural lengths, for a causal LM too."""
+    (hooks := folder / "watch.py").write_text(WATCH)
+    task = {} if "bert" in kind else {"task": "clm", "isolate_documents": True, "max_seq_length": 24}
+    model = write_json(folder / f"{kind}.json", MODELS[kind])
+    return task | {"model_config": model, "max_steps": 20, "hooks": hooks} | changes
+
+
+def assert_compiled_once_and_whole(run):
+    assert settings_of(run)["compile"] and "eagerly" not in (run / "train.log").read_text()
+    for path in [*run.glob("graphs-*")] or [run / "missing"]:
+        before, after = path.read_text().splitlines()
+        graphs, breaks = map(int, after.split())
+        assert before == after and graphs > 0 and breaks == 0
+
+
+def assert_same_curve(run, expected, **tolerance):
+    for key in ("loss", "grad_norm", "eval_loss", "tokens", "labels"):
+        assert column(run, key) == pytest.approx(column(expected, key), **tolerance or {"abs": 1e-4}), key
+
+
+@pytest.fixture
+def compile_with(monkeypatch):
+    """Puts a back end in Inductor's place. `change` is applied to each graph's outputs. Counts the calls."""
+
+    def install(change=lambda outputs: outputs, backend="aot_eager"):
+        def compiler(graph, inputs):
+            compiled = torch._dynamo.lookup_backend(backend)(graph, inputs)
+            return lambda *arguments: calls.update(["run"]) or change(compiled(*arguments))
+
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=compiler))
+        torch._dynamo.utils.counters.clear()
+        return (calls := Counter())
+
+    return install
+
+
+@pytest.mark.parametrize("kind", ["modernbert", "gpt2", "qwen3"])  # Inductor gets the other two, below
+def test_a_model_traces_to_whole_graphs_once_and_follows_the_eager_curve(kind, train, compile_with, tmp_path):
+    calls, settings = compile_with(), settings_for(kind, tmp_path)
+    run = train(**settings, compile=True)
+    assert_compiled_once_and_whole(run)
+    assert_same_curve(run, train("eager", **settings))
+    assert calls["run"] > 20 * 4 * 5  # in each micro-batch: the embeddings, two layers, the norm and the head
+
+
+@pytest.mark.parametrize(("kind", "change"), [("modernbert", {}), ("llama", {"isolate_documents": None})])
+def test_the_attention_of_a_gpu_traces_too(kind, change, train, compile_with, flash_on_the_cpu, tmp_path):
+    """Llama's sequences are full, but for the short micro-batch of each step, so both its kernels run."""
+    compile_with()
+    settings = settings_for(kind, tmp_path, max_steps=4, **change)
+    run = train(**settings, compile=True, precision="bf16")
+    assert_compiled_once_and_whole(run)
+    assert flash_on_the_cpu
+    assert_same_curve(run, train("eager", **settings), rel=3e-2)
+
+
+def test_chunks_adapters_and_recomputed_dropout_change_no_gradient(train, chat, compile_with, monkeypatch):
+    compile_with()  # which draws as eager code does, so that the masks can be compared too
+    settings = chat | {"lora_rank": 2, "lora_dropout": 0.1, "max_steps": 3, "compile": True, "lr": 0.05}
+    expected = train("plain", **settings)
+    monkeypatch.setattr("trainer.model.loss.LOGITS_PER_CHUNK", 3000)
+    run = train(**settings, gradient_checkpointing=True)
+    assert "eagerly" not in (run / "train.log").read_text()
+    assert_same_curve(run, expected, rel=1e-5)
+
+
+HOOKS = """
+import copy, torch
+
+def before_train(run):
+    run.copied, run.seen = copy.deepcopy(run.model), []
+    block = run.model.bert.encoder.layer[1].output
+    block.register_forward_hook(lambda module, inputs, output: run.seen.append(output.shape[1]))
+
+def after_train(run):
+    (run.config.output_dir / "seen").write_text(str(sum(run.seen)))
+"""
+
+
+def test_a_forward_hook_that_comes_after_the_compilation_is_called(train, compile_with, tmp_path):
+    compile_with(backend="eager")
+    (tmp_path / "hooks.py").write_text(HOOKS)
+    settings = settings_for("bert", tmp_path, hooks=tmp_path / "hooks.py", max_steps=2)
+    run, expected = train(**settings, compile=True), train("eager", **settings)
+    assert int((run / "seen").read_text()) == int((expected / "seen").read_text()) > 0
+    assert (run / "train.log").read_text().count("BertLayer ran eagerly") == 1
+
+
+def test_a_part_that_is_not_one_graph_runs_eagerly_and_is_named(train, chat, causal_toy, compile_with):
+    calls = compile_with(backend="eager")
+    settings = chat | {"model_name_or_path": causal_toy / "mixtral", "max_steps": 2}
+    run, expected = train(**settings, compile=True), train("eager", **settings)
+    assert (run / "train.log").read_text().count("MixtralDecoderLayer runs eagerly") == 1
+    assert calls["run"] and column(run, "balance_loss") == pytest.approx(column(expected, "balance_loss"))
+
+
+def fails(outputs):
+    raise RuntimeError("no kernel image")
+
+
+def off_in_the_gradient(outputs):
+    return [x.detach() + 1.05 * (x - x.detach()) for x in outputs]
+
+
+def off_in_the_loss(outputs):
+    return [x + 0.3 * x.detach() * (x.ndim == 0) for x in outputs]
+
+
+@pytest.fixture
+def by_default(monkeypatch):
+    """Compiling is the default, as on a GPU."""
+    monkeypatch.setattr("trainer.hardware._compiles", lambda config, device, past: not config.no_compile)
+
+
+@pytest.mark.parametrize(
+    ("change", "precision", "cause"),
+    [
+        (fails, "fp32", "no kernel image"),
+        (off_in_the_gradient, "bf16", "the gradient of"),
+        (off_in_the_loss, "bf16", "the loss differs"),
+    ],
+)
+def test_by_default_a_fault_gives_one_warning_and_the_eager_run(
+    change, precision, cause, train, compile_with, by_default
+):
+    compile_with(change, backend="eager")
+    run = train(precision=precision, max_steps=3)
+    (note,) = [line for line in (run / "train.log").read_text().splitlines() if line.startswith("note: ")]
+    assert cause in note and "goes on eagerly" in note
+    assert not settings_of(run)["compile"]
+    assert_same_run(run, train("eager", precision=precision, max_steps=3, no_compile=True))
+
+
+def test_a_fault_is_an_error_if_compiling_was_asked_for(refused, compile_with):
+    compile_with(fails, backend="eager")
+    assert "--compile failed (RuntimeError: no kernel image)" in refused(compile=True)
+
+
+ONE_RANK_FAILS = """
+import os, torch, trainer.hardware
+trainer.hardware._compiles = lambda *_: True
+real, backend = torch.compile, "eager" if os.environ["RANK"] == "0" else lambda *_: 1 / 0
+torch.compile = lambda function, **options: real(function, backend=backend, **options)
+def before_train(run): pass
+"""
+
+
+def test_if_one_rank_cannot_compile_all_go_on_eagerly(base, tmp_path):
+    (tmp_path / "hooks.py").write_text(ONE_RANK_FAILS)
+    cases = {"eager": {}, "out": {"hooks": tmp_path / "hooks.py"}}
+    cases = [base | case | {"output_dir": tmp_path / name, "max_steps": 3} for name, case in cases.items()]
+    assert start_cases(2, cases).succeed().count("note: compiling failed on rank 1 (ZeroDivisionError") == 1
+    assert_same_run(tmp_path / "out", tmp_path / "eager")
+
+
+def checkpoint(**arithmetic):
+    return Past(Mock(arithmetic=arithmetic))
+
+
+@pytest.mark.parametrize(
+    ("device", "flags", "past", "compiles"),
+    [
+        ("cuda", {}, Past(), True),
+        ("cpu", {}, Past(), False),
+        ("cpu", {"compile": True}, Past(), True),
+        ("cuda", {"no_compile": True}, Past(), False),
+        ("cuda", {"deepspeed": "zero2"}, Past(), True),
+        ("cuda", {"deepspeed": "zero3"}, Past(), False),
+        ("cuda", {"train_args_file": {"torch_compile": False}}, Past(), False),
+        ("cuda", {"train_args_file": {"seed": 1}}, Past(), True),
+        ("cuda", {"train_args_file": {"torch_compile": False}, "compile": True}, Past(), True),
+        ("cuda", {"config": {"compile": False}}, Past(), False),
+        ("cuda", {"config": {"compile": True}, "no_compile": True}, Past(), False),
+        ("cuda", {}, checkpoint(compile=True), True),
+        ("cuda", {}, checkpoint(compile=False), False),
+        ("cuda", {}, checkpoint(), False),  # of a release without the flag
+        ("cuda", {"compile": True}, checkpoint(compile=False), True),
+    ],
+)
+def test_when_a_run_is_compiled(device, flags, past, compiles, base, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    monkeypatch.setattr(torch.backends.cuda, "enable_cudnn_sdp", Mock())
+    monkeypatch.setattr("trainer.zero.settings.find_spec", Mock())
+    files = {k: write_json(tmp_path / "file.json", v) for k, v in flags.items() if isinstance(v, dict)}
+    config = settle_deepspeed(parse_config(to_argv(base | flags | files | {"output_dir": tmp_path})), None, 1)
+    assert resolve_for_hardware(config, torch.device(device), past).compile is compiles
+
+
+def test_both_flags_together_are_refused(refused):
+    assert "give only one" in refused(compile=True, no_compile=True)
+
+
+@pytest.fixture(scope="module")
+def by_inductor(base, toy, tmp_path_factory):
+    """BERT on one rank and on two. The second and later compilations find the first in the cache."""
+    root = tmp_path_factory.mktemp("inductor")
+    plain = base | settings_for("bert", root)
+    run_here(plain | {"output_dir": root / "eager"})
+    cases = {"two": plain, "overlap": plain | {"max_steps": 1, "meddle": {"note_overlap": True}}}
+    cases["overlap"] |= {"global_batch_size": 6}  # so that no gradient is there before the one backward pass
+    for ranks, cases in ((1, {"one": plain}), (2, cases)):  # noqa: B020
+        listed = [case | {"compile": True, "output_dir": root / name} for name, case in cases.items()]
+        start_cases(ranks, listed).succeed()
+    return root
+
+
+@needs_inductor
+@pytest.mark.parametrize("name", ["one", "two"])
+def test_inductor_compiles_bert_once_and_follows_the_eager_curve(by_inductor, name):
+    assert len(set(np.diff(column(by_inductor / name, "tokens")))) > 4
+    assert_compiled_once_and_whole(by_inductor / name)
+    assert_same_curve(by_inductor / name, by_inductor / "eager")
+
+
+@needs_inductor
+def test_the_all_reduce_begins_before_the_first_layer_has_its_gradient(by_inductor):
+    buckets = [json.loads(line) for line in (by_inductor / "overlap" / "overlap-0.jsonl").open()]
+    assert (buckets[0], buckets[-1][1]) == ([0, False], True)
+
+
+@needs_inductor
+def test_inductor_compiles_llama_with_grouped_keys_and_follows_the_eager_curve(train, tmp_path):
+    torch._dynamo.utils.counters.clear()
+    run = train(**(settings := settings_for("llama", tmp_path)), compile=True)
+    assert_compiled_once_and_whole(run)
+    assert_same_curve(run, train("eager", **settings))
+
+
+@needs_inductor
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="DeepSpeed is not installed")
+def test_a_compiled_run_with_dropout_resumes_exactly_and_gives_one_curve_under_any_engine(base, tmp_path):
+
+    cases = [("two", {}), ("resumed", {"stop_at_step": 3}), ("resumed", {}), ("zero", {"deepspeed": "zero2"})]
+    one = run_here(base | {"compile": True, "output_dir": tmp_path / "one"})
+    start_cases(
+        2, [base | case | {"compile": True, "output_dir": tmp_path / name} for name, case in cases]
+    ).succeed()
+    assert_same_run(tmp_path / "resumed", tmp_path / "two")
+    for name in ("two", "zero"):
+        assert "eagerly" not in (tmp_path / name / "train.log").read_text()
+        assert_same_curve(tmp_path / name, one)
+
+
+@needs_inductor
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("kind", MODELS)
+def test_inductor_follows_the_eager_curve_on_wikitext_on_one_rank_and_two(kind, base, real_data, tmp_path):
+    settings = settings_for(kind, tmp_path, max_seq_length=256, batch_size=4, global_batch_size=8)
+    write_json(
+        settings["model_config"],
+        MODELS[kind] | {"n_positions" if kind == "gpt2" else "max_position_embeddings": 256},
+    )
+    data = {
+        "train_file": real_data / "english/wikitext2_valid.txt",
+        "documents": "line",
+        "valid_fraction": 0.01,
+    }
+    settings = base | settings | data | {"shards_index": None, "cache_dir": tmp_path / "cache"}
+    expected = run_here(settings | {"output_dir": tmp_path / "eager"})
+    for ranks in (1, 2):
+        with start_cases(ranks, [settings | {"compile": True, "output_dir": tmp_path / str(ranks)}]) as job:
+            assert job.wait(800) == 0, job.output
+        assert_compiled_once_and_whole(tmp_path / str(ranks))
+        assert_same_curve(tmp_path / str(ranks), expected)
+
+
+@needs_inductor
+@pytest.mark.slow
+def test_a_compiled_run_resumes_exactly_with_several_threads(base, tmp_path):
+    """Large enough for the threads to share each kernel, the embeddings' gradient included."""
+    model = write_json(tmp_path / "model.json", TINY | {"hidden_size": 256})
+    settings = base | {"model_config": model, "batch_size": 50, "global_batch_size": 50, "compile": True}
+    cases = [("unbroken", {}), ("resumed", {"stop_at_step": 3}), ("resumed", {})]
+    for name, case in cases:
+        start_cases(
+            1, [settings | case | {"output_dir": tmp_path / name}], fresh=True, OMP_NUM_THREADS="4"
+        ).succeed()
+    assert_same_run(tmp_path / "resumed", tmp_path / "unbroken")

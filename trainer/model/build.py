@@ -1,0 +1,89 @@
+"""Takes a loaded model to the objective that an engine trains: on its device, packed, and compiled."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from data_tools.errors import ShardloopError
+from trainer.config import Config
+from trainer.data.batch import pack
+from trainer.data.reader import Sequence
+from trainer.distributed import Ranks
+from trainer.model.attention import Kernels, largest_flash_head
+from trainer.model.compile_check import compile_and_check
+from trainer.model.compiling import Graphs
+from trainer.model.cpu_dropout import use_quick_dropout
+from trainer.model.hf.anatomy import parts_of_body
+from trainer.model.hf.experts import autocast_experts
+from trainer.model.hf.packed import Packed, Padded
+from trainer.model.hf.packing_check import can_pack, can_pack_by_main
+from trainer.model.hf.speedups import align_vocabulary, fuse_gelu
+from trainer.model.hf.tuning import unwrapped, wrap_forward
+from trainer.model.objective import Objective
+from trainer.run import DTYPES
+
+log = logging.getLogger("shardloop")
+
+
+def build_objective(
+    model: nn.Module, config: Config, ranks: Ranks, first_micro_batch: Callable[[], list[Sequence]]
+) -> Objective:
+    """Returns it in training mode. Its `layout.name` and `graphs` tell what came of the two settings."""
+    model, device, dtype = unwrapped(model), ranks.device, DTYPES[config.precision]
+    is_newer = config.revision > 1
+    kernels = Kernels(largest_flash_head(device, dtype), quick_dropout=is_newer and device.type == "cpu")
+    if is_newer:
+        fuse_gelu(model)
+    if kernels.quick_dropout:
+        use_quick_dropout(model)
+    if dtype != torch.float32:
+        autocast_experts(model)
+
+    if config.partitions_weights:  # only rank 0 has the weights, and no device has room for them all
+        packs = can_pack_by_main(model, config.layout, config.causal, ranks)
+    else:
+        packs = can_pack(model.to(device), config.layout, config.causal, dtype, kernels)
+        if device.type == "cuda" and dtype != torch.float32:
+            align_vocabulary(model)
+
+    compiles = config.compile and all(ranks.gather(packs))
+    if config.compile and not compiles and "compile" in config.given:
+        log.warning("--compile has no effect on the padded layout, whose shapes change in two directions")
+    if not packs:
+        return Objective(Padded(model)).train()
+
+    # The example is the same at every start and on every rank, so the same kernels are made for it.
+    example = first_micro_batch() if compiles or kernels.largest_flash_head else []
+    full = (config.max_seq_length,) * config.batch_size
+    is_fixed = bool(kernels.largest_flash_head) and pack(example).lengths == full and full[0] > 2
+    layout = Packed(model, kernels, full if is_fixed else ())
+    if not compiles:
+        return Objective(layout).train()
+    examples = [example, [*example[1:], example[0].cut(full[0] - 1)]] if is_fixed else [example]
+    return _compiled(layout, examples, config, ranks)
+
+
+def _compiled(layout: Packed, examples: list[list[Sequence]], config: Config, ranks: Ranks) -> Objective:
+    graphs = Graphs()
+    for part in parts_of_body(layout.model):
+        wrap_forward(part, graphs.of)
+    objective = Objective(layout, graphs).train()
+    if config.only_looks:
+        return objective
+
+    log.info("compiling, which takes a minute or two")
+    faults = ranks.gather(compile_and_check(objective, graphs, examples, DTYPES[config.precision]))
+    if not any(faults):
+        return objective
+    rank, fault = next((rank, fault) for rank, fault in enumerate(faults) if fault)
+    failure = f"failed{f' on rank {rank}' * (rank > 0)} ({fault})"
+    needs = "Compiling needs a C++ compiler, and on a GPU Triton"
+    if "compile" in config.given:
+        raise ShardloopError(f"--compile {failure}. {needs}; pass --no_compile instead to train without it")
+    log.warning(
+        "compiling %s, so the run goes on eagerly. %s; --no_compile skips the attempt", failure, needs
+    )
+    graphs.turn_off()
+    return Objective(layout).train()

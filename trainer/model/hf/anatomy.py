@@ -1,0 +1,74 @@
+"""Finds a model's parts and sizes, which each architecture keeps under names of its own."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+_WITHOUT_ATTENTION = ("linear_attention", "mamba", "conv", "mlp", "moe")  # kinds of layer
+
+
+def vocab_size(model: Any) -> int:
+    return model.config.get_text_config().vocab_size
+
+
+def token_types(model: Any) -> int | None:
+    return getattr(model.config, "type_vocab_size", None)
+
+
+def first_position(model: Any) -> int:
+    """0, except that RoBERTa and its kin keep the first rows of their position table for padding."""
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return 0 if padding is None else padding + 1
+
+
+def longest_sequence(model: Any) -> int | None:
+    config = model.config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return positions - first_position(model) if positions and positions > 0 else None
+
+
+def body_of(model: Any) -> nn.Module:
+    """All but the output head."""
+    return model.base_model
+
+
+def parts_of_body(model: Any) -> list[nn.Module]:
+    """Each layer, and the largest modules around the layers: the embeddings, the positions, the last norm."""
+    body = body_of(model)
+    lists = [module for module in body.modules() if isinstance(module, nn.ModuleList)]
+    layers = max(lists, key=lambda found: sum(p.numel() for p in found.parameters()), default=None)
+
+    def parts(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            if isinstance(child, nn.ModuleList | nn.ModuleDict) or any(m is layers for m in child.modules()):
+                yield from parts(child)
+            elif [*child.parameters(), *child.buffers()]:  # a lone dropout has nothing to be fused with
+                yield child
+
+    return list(dict.fromkeys(parts(body)))
+
+
+def attention_width(model: Any) -> int:
+    """The number of query heads times their size."""
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 0)
+    return heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+
+
+def attention_windows(model: Any, causal: bool) -> list[int | None]:
+    """For each layer with attention: positions i and j see each other only if |i - j| < window."""
+    config = model.config.get_text_config()
+    window = getattr(config, "sliding_window", None)
+    if window and not causal:  # an encoder's config gives the reach to either side
+        window += 1
+    kinds = getattr(config, "layer_types", None) or ["sliding"] * getattr(config, "num_hidden_layers", 0)
+    return [window if "sliding" in kind else None for kind in kinds if kind not in _WITHOUT_ATTENTION]
+
+
+def share_in_use(model: Any, name: str, weight: nn.Parameter) -> float:
+    """The share of a weight that one token meets. It is less than 1 for a stack of experts."""
+    if weight.ndim == 3 and "expert" in name:
+        return getattr(model.config.get_text_config(), "num_experts_per_tok", len(weight)) / len(weight)
+    return 1.0
