@@ -45,9 +45,15 @@ def descendants(pid: int) -> list[int]:
     return [found for child in children(pid) for found in (child, *descendants(child))]
 
 
+def state_of(pid: int) -> str:
+    """As `ps` gives it: "T" is stopped, "Z" is dead, and "" is gone."""
+    return subprocess.run(
+        ["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True
+    ).stdout.strip()[:1]
+
+
 def is_alive(pid: int) -> bool:
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
-    return state.strip()[:1] not in ("", "Z")
+    return state_of(pid) not in ("", "Z")
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:

@@ -39,7 +39,7 @@ SFT_DEFAULTS = {
 SFT_LORA_LR = 2e-4
 # What a new run gets. From 2 on, a step's sequences are dealt by length, masks and a CPU's dropout are
 # drawn more cheaply, and GPT-2's GELU is fused. A continued run keeps its own, so an upgrade changes
-# none of its batches or random numbers, but at most the order of float additions.
+# none of its batches or masks, nor an eager CPU run's dropout, but at most the order of float additions.
 REVISION = 2
 ZERO_PRESETS = ("zero1", "zero2", "zero2-offload", "zero3", "zero3-offload")
 

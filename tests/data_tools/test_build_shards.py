@@ -32,7 +32,10 @@ def test_shards_hold_the_tokenizers_own_ids_in_input_order(kind, trained, cli, t
     assert index.lengths(0, index.records).tolist() == list(map(len, expected))
 
 
-@pytest.mark.parametrize("pattern", ["web/*", "english/*.txt", "english/books/*", "chinese/*.txt"])
+@pytest.mark.parametrize(
+    "pattern",
+    ["web/*", "english/*.txt", pytest.param("english/books/*", marks=pytest.mark.slow), "chinese/*.txt"],
+)
 def test_real_corpora_give_the_tokenizers_own_ids(pattern, real_data, trained, cli, ids_in):
     sources = sorted(real_data.glob(pattern))
     tokenizer = AutoTokenizer.from_pretrained(trained["char"])  # which shows any change to the text

@@ -96,6 +96,7 @@ def _become(command, environment, before=None):
     status = 1
     try:
         gc.freeze()
+        gc.set_threshold(20_000)
         gc.enable()
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1):
             signal.signal(number, signal.SIG_DFL)

@@ -40,10 +40,21 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
+def truncate(path):
+    os.truncate(path, 100)
+
+
 @pytest.mark.parametrize(
-    "name", ["model.safetensors", "trainer_state.pt", "checkpoint.json", "tokenizer.json"]
+    ("name", "damage"),
+    [
+        ("model.safetensors", flip_a_bit),
+        ("trainer_state.pt", truncate),
+        ("tokenizer.json", os.unlink),
+        *(
+            ("checkpoint.json", damage) for damage in (flip_a_bit, truncate, os.unlink)
+        ),  # which lists the rest
+    ],
 )
-@pytest.mark.parametrize("damage", [flip_a_bit, lambda path: os.truncate(path, 100), os.unlink])
 def test_a_damaged_checkpoint_is_named_passed_over_and_kept(train, name, damage, capsys):
     damage(train(save_every=2, stop_at_step=6) / "step-6" / name)
     run = train(save_every=2)

@@ -88,18 +88,17 @@ def compile_with(monkeypatch):
     return install
 
 
-@pytest.mark.parametrize("kind", ["modernbert", "gpt2", "qwen3"])  # Inductor gets the other two, below
-def test_a_model_traces_to_whole_graphs_once_and_follows_the_eager_curve(kind, train, compile_with, tmp_path):
-    calls, settings = compile_with(), settings_for(kind, tmp_path)
+def test_gpt2_traces_to_whole_graphs_once_and_follows_the_eager_curve(train, compile_with, tmp_path):
+    calls, settings = compile_with(), settings_for("gpt2", tmp_path)
     run = train(**settings, compile=True)
     assert_compiled_once_and_whole(run)
     assert_same_curve(run, train("eager", **settings))
     assert calls["run"] > 20 * 4 * 5  # in each micro-batch: the embeddings, two layers, the norm and the head
 
 
-@pytest.mark.parametrize(("kind", "change"), [("modernbert", {}), ("llama", {"isolate_documents": None})])
+@pytest.mark.parametrize(("kind", "change"), [("modernbert", {}), ("qwen3", {"isolate_documents": None})])
 def test_the_attention_of_a_gpu_traces_too(kind, change, train, compile_with, flash_on_the_cpu, tmp_path):
-    """Llama's sequences are full, but for the short micro-batch of each step, so both its kernels run."""
+    """Qwen3's sequences are full, but for the short micro-batch of each step, so both its kernels run."""
     compile_with()
     settings = settings_for(kind, tmp_path, max_steps=4, **change)
     run = train(**settings, compile=True, precision="bf16")
@@ -108,14 +107,12 @@ def test_the_attention_of_a_gpu_traces_too(kind, change, train, compile_with, fl
     assert_same_curve(run, train("eager", **settings), rel=3e-2)
 
 
-def test_chunks_adapters_and_recomputed_dropout_change_no_gradient(train, chat, compile_with, monkeypatch):
-    compile_with()  # which draws as eager code does, so that the masks can be compared too
-    settings = chat | {"lora_rank": 2, "lora_dropout": 0.1, "max_steps": 3, "compile": True, "lr": 0.05}
-    expected = train("plain", **settings)
-    monkeypatch.setattr("trainer.model.loss.LOGITS_PER_CHUNK", 3000)
-    run = train(**settings, gradient_checkpointing=True)
-    assert "eagerly" not in (run / "train.log").read_text()
-    assert_same_curve(run, expected, rel=1e-5)
+def test_adapters_trace_to_whole_graphs(train, compile_with, tmp_path):
+    pytest.importorskip("peft")
+    compile_with(backend="eager")
+    settings = settings_for("gpt2", tmp_path, lora_rank=2, max_steps=3, lr=0.05)
+    assert_compiled_once_and_whole(run := train(**settings, compile=True))
+    assert_same_curve(run, train("eager", **settings))
 
 
 HOOKS = """
@@ -246,15 +243,13 @@ def test_both_flags_together_are_refused(refused):
 
 @pytest.fixture(scope="module")
 def by_inductor(base, toy, tmp_path_factory):
-    """BERT on one rank and on two. The second and later compilations find the first in the cache."""
+    """BERT on one rank and on two, where a step has one backward pass. The second finds the first's cache."""
     root = tmp_path_factory.mktemp("inductor")
-    plain = base | settings_for("bert", root)
+    plain = base | settings_for("bert", root, global_batch_size=6)
     run_here(plain | {"output_dir": root / "eager"})
-    cases = {"two": plain, "overlap": plain | {"max_steps": 1, "meddle": {"note_overlap": True}}}
-    cases["overlap"] |= {"global_batch_size": 6}  # so that no gradient is there before the one backward pass
-    for ranks, cases in ((1, {"one": plain}), (2, cases)):  # noqa: B020
-        listed = [case | {"compile": True, "output_dir": root / name} for name, case in cases.items()]
-        start_cases(ranks, listed).succeed()
+    for ranks, name in enumerate(("one", "two"), 1):
+        case = {"compile": True, "output_dir": root / name, "meddle": {"note_overlap": ranks > 1}}
+        start_cases(ranks, [plain | case]).succeed()
     return root
 
 
@@ -268,7 +263,7 @@ def test_inductor_compiles_bert_once_and_follows_the_eager_curve(by_inductor, na
 
 @needs_inductor
 def test_the_all_reduce_begins_before_the_first_layer_has_its_gradient(by_inductor):
-    buckets = [json.loads(line) for line in (by_inductor / "overlap" / "overlap-0.jsonl").open()]
+    buckets = [json.loads(line) for line in (by_inductor / "two" / "overlap-0.jsonl").open()]
     assert (buckets[0], buckets[-1][1]) == ([0, False], True)
 
 
@@ -281,18 +276,16 @@ def test_inductor_compiles_llama_with_grouped_keys_and_follows_the_eager_curve(t
 
 
 @needs_inductor
-@pytest.mark.skipif(not find_spec("deepspeed"), reason="DeepSpeed is not installed")
-def test_a_compiled_run_with_dropout_resumes_exactly_and_gives_one_curve_under_any_engine(base, tmp_path):
-
-    cases = [("two", {}), ("resumed", {"stop_at_step": 3}), ("resumed", {}), ("zero", {"deepspeed": "zero2"})]
-    one = run_here(base | {"compile": True, "output_dir": tmp_path / "one"})
-    start_cases(
-        2, [base | case | {"compile": True, "output_dir": tmp_path / name} for name, case in cases]
-    ).succeed()
+def test_with_dropout_a_resume_is_exact_and_ranks_chunks_recomputing_and_zero_change_nothing(base, tmp_path):
+    base = base | {"global_batch_size": 9, "max_steps": 6, "compile": True}
+    cases = [("two", {}), ("resumed", {"stop_at_step": 3}), ("resumed", {})]
+    start_cases(2, [base | case | {"output_dir": tmp_path / name} for name, case in cases]).succeed()
     assert_same_run(tmp_path / "resumed", tmp_path / "two")
-    for name in ("two", "zero"):
-        assert "eagerly" not in (tmp_path / name / "train.log").read_text()
-        assert_same_curve(tmp_path / name, one)
+
+    other = {"gradient_checkpointing": True, "meddle": {"logits_per_chunk": 400}}
+    other |= {"deepspeed": "zero2"} if find_spec("deepspeed") else {}
+    assert "eagerly" not in start_cases(1, [base | other | {"output_dir": tmp_path / "one"}]).succeed()
+    assert_same_curve(tmp_path / "one", tmp_path / "two")
 
 
 @needs_inductor

@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from importlib.util import find_spec
+from itertools import product
 
 import pytest
 import torch
@@ -51,14 +52,16 @@ def tasks(base, clm, chat):
     return {"mlm": base | common | CHUNKED, "clm": clm | common, "chat": chat | common | CHUNKED}
 
 
+# Every preset and every task, and ZeRO-3 with each task. The other pairs are slow tests.
+PAIRS = [("mlm", "zero1"), ("chat", "zero2"), ("clm", "zero2-offload")]
+PAIRS += [("mlm", "zero3"), ("clm", "zero3"), ("chat", "zero3-offload")]
+
+
 @pytest.fixture(scope="module")
 def presets(tasks, tmp_path_factory):
     root = tmp_path_factory.mktemp("presets")
-    cases = {
-        f"{task}-{preset}": tasks[task] | {"deepspeed": preset}
-        for preset in (None, *ZERO_PRESETS)
-        for task in TASKS
-    }
+    pairs = [*((task, None) for task in TASKS), *PAIRS]
+    cases = {f"{task}-{preset}": tasks[task] | {"deepspeed": preset} for task, preset in pairs}
     cases |= {
         "resumed#": cases["clm-zero2-offload"] | {"stop_at_step": 11},
         "resumed": cases["clm-zero2-offload"],
@@ -71,9 +74,16 @@ def test_a_late_resume_with_deepspeeds_own_adam_is_exact(presets):
     assert_same_run(presets / "resumed", presets / "clm-zero2-offload")
 
 
-@pytest.mark.parametrize("preset", ZERO_PRESETS)
-@pytest.mark.parametrize("task", TASKS)
-def test_every_preset_follows_ddp(presets, task, preset):
+@pytest.mark.parametrize(
+    ("task", "preset"),
+    [
+        pytest.param(*pair, marks=[] if pair in PAIRS else pytest.mark.slow)
+        for pair in product(TASKS, ZERO_PRESETS)
+    ],
+)
+def test_every_preset_follows_ddp_and_writes_its_format(presets, tasks, task, preset):
+    if (task, preset) not in PAIRS:
+        run_all(2, presets, {f"{task}-{preset}": tasks[task] | {"deepspeed": preset}})
     run, expected = presets / f"{task}-{preset}", presets / f"{task}-None"
     assert len(column(run, "loss")) == 20 and len(column(run, "eval_loss")) == 2
     assert min(column(expected, "grad_norm")) > 0.2
@@ -81,10 +91,7 @@ def test_every_preset_follows_ddp(presets, task, preset):
     engines = [json.loads((at / "run.json").read_text())["engine"] for at in (run, expected)]
     assert engines == ["deepspeed", "ddp"]
 
-
-@pytest.mark.parametrize("preset", ZERO_PRESETS)
-def test_both_engines_write_one_format(presets, preset):
-    state, expected = (trainer_state(presets / f"chat-{name}" / "step-20") for name in (preset, None))
+    state, expected = (trainer_state(at / "step-20") for at in (run, expected))
     assert state.keys() == expected.keys() and state["scheduler"] == expected["scheduler"]
     torch.testing.assert_close(
         state["optimizer"]["state"], expected["optimizer"]["state"], rtol=1e-3, atol=1e-7
@@ -100,20 +107,18 @@ def test_final_from_zero3_loads_whole(presets, task, auto):
     torch.testing.assert_close(model(ids).logits, expected(ids).logits, rtol=0, atol=1e-3)
 
 
-def test_a_run_moves_between_engines_and_rank_counts_on_one_curve(presets, tasks, train, tmp_path):
+@pytest.mark.parametrize("task", ["mlm", pytest.param("chat", marks=pytest.mark.slow)])
+def test_a_run_moves_between_engines_and_rank_counts_on_one_curve(presets, tasks, task, train, tmp_path):
     def legs(*stops):
         return {
             f"{task}#{stop}": tasks[task] | {"deepspeed": preset, "stop_at_step": stop}
-            for task in ("mlm", "chat")
             for preset, stop in stops
         }
 
-    for task in ("mlm", "chat"):
-        train(task, **tasks[task], stop_at_step=3)
+    train(task, **tasks[task], stop_at_step=3)
     stops = [("zero3", 7), ("zero2-offload", 10), (small_buckets(tmp_path, 3, True), 13), ("zero1", 16)]
     run_all(3, tmp_path, legs(*stops))
-    for task in ("mlm", "chat"):
-        assert_same_curve(train(task, **tasks[task]), presets / f"{task}-None")
+    assert_same_curve(train(task, **tasks[task]), presets / f"{task}-None")
 
 
 VARIANTS = {
@@ -150,8 +155,17 @@ def get_model(config):
 """
 
 
+UNDER_ZERO_3 = {"frozen", "lora-recomputed", "idle-expert", "padded", "tied", "fp16"}
+
+
+@pytest.fixture(scope="module", params=["usual", pytest.param("swapped", marks=pytest.mark.slow)])
+def stages(request):
+    """Each variant runs under one stage, and among the slow tests under the other."""
+    return {name: 3 if (name in UNDER_ZERO_3) == (request.param == "usual") else 2 for name in VARIANTS}
+
+
 @pytest.fixture(scope="module")
-def variants(chat, causal_toy, tmp_path_factory):
+def variants(stages, chat, causal_toy, tmp_path_factory):
     root = tmp_path_factory.mktemp("variants")
     # Two experts of the 64 take each token, so a filler's 8 tokens leave most of them idle.
     many = AutoModelForCausalLM.from_pretrained(causal_toy / "mixtral").config
@@ -160,26 +174,25 @@ def variants(chat, causal_toy, tmp_path_factory):
         shutil.copytree(causal_toy / kind, root / kind)
     AutoModelForCausalLM.from_config(many).save_pretrained(root / "mixtral")
 
-    engines = {"ddp": None, "2": small_buckets(root, 2, offload=True), "3": small_buckets(root, 3)}
+    files = {2: small_buckets(root, 2, offload=True), 3: small_buckets(root, 3)}
     cases = {}
+    for name, change in VARIANTS.items():
+        model = {"model_name_or_path": root / change.get("model_name_or_path", "llama")}
+        cases[f"{name}-ddp"] = chat | CHUNKED | change | model | {"max_steps": 5}
+        cases[f"{name}-zero"] = cases[f"{name}-ddp"] | {"deepspeed": files[stages[name]]}
     (root / "experts.py").write_text(SEPARATE_EXPERTS)
-    for engine, file in engines.items():
-        for name, change in VARIANTS.items():
-            model = {"model_name_or_path": root / change.get("model_name_or_path", "llama")}
-            cases[f"{name}-{engine}"] = chat | CHUNKED | change | model | {"max_steps": 5, "deepspeed": file}
-        if engine != "3":
-            cases[f"separate-{engine}"] = cases[f"tied-{engine}"] | {"hooks": root / "experts.py"}
-        for name in ("lora", "fp16"):
-            cases[f"resumed-{name}-{engine}#"] = cases[f"{name}-{engine}"] | {"stop_at_step": 3}
-            cases[f"resumed-{name}-{engine}"] = cases[f"{name}-{engine}"]
+    cases["separate-ddp"] = cases["tied-ddp"] | {"hooks": root / "experts.py"}
+    cases["separate-2"] = cases["separate-ddp"] | {"deepspeed": files[2]}
+    for name in ("lora", "fp16"):
+        cases[f"resumed-{name}#"] = cases[f"{name}-zero"] | {"stop_at_step": 3}
+        cases[f"resumed-{name}"] = cases[f"{name}-zero"]
     run_all(2, root, cases)
     return root
 
 
-@pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("name", VARIANTS)
-def test_a_way_of_tuning_follows_ddp(variants, name, stage):
-    run, expected = variants / f"{name}-{stage}", variants / f"{name}-ddp"
+def test_a_way_of_tuning_follows_ddp(variants, name):
+    run, expected = variants / f"{name}-zero", variants / f"{name}-ddp"
     assert_same_curve(run, expected, **{"bf16": {"rel": 2e-2}, "fp16": {"rel": 3e-3}}.get(name, {}))
     if "16" not in name:
         torch.testing.assert_close(weights(run / "final"), weights(expected / "final"), rtol=0, atol=1e-4)
@@ -192,21 +205,18 @@ def test_idle_experts_that_are_modules_follow_ddp_under_zero2_and_are_refused_un
     assert "different experts" in refused(**chat, hooks=variants / "experts.py", deepspeed="zero3")
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_frozen_weights_are_unchanged_to_the_bit(variants, stage):
-    before, after = weights(variants / "llama"), weights(variants / f"frozen-{stage}" / "final")
+def test_frozen_weights_are_unchanged_to_the_bit(variants):
+    before, after = weights(variants / "llama"), weights(variants / "frozen-zero" / "final")
     assert [name for name in before if not torch.equal(before[name], after[name])] == ["lm_head.weight"]
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_an_overflow_on_one_rank_skips_the_update_and_halves_the_scale(variants, stage):
-    run = variants / f"fp16-{stage}"
+def test_an_overflow_on_one_rank_skips_the_update_and_halves_the_scale(variants):
+    run = variants / "fp16-zero"
     assert column(run, "loss_scale") == [65536] * 2 + [32768] * 3
     torch.testing.assert_close(weights(run / "step-3"), weights(run / "step-2"), rtol=0, atol=0)
     assert trainer_state(run / "step-5")["scaler"] == trainer_state(variants / "fp16-ddp/step-5")["scaler"]
 
 
-@pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("name", ["lora", "fp16"])
-def test_a_resume_is_exact(variants, name, stage):
-    assert_same_run(variants / f"resumed-{name}-{stage}", variants / f"{name}-{stage}")
+def test_a_resume_is_exact(variants, name):
+    assert_same_run(variants / f"resumed-{name}", variants / f"{name}-zero")

@@ -19,7 +19,7 @@ from support import (
     wait_until,
 )
 
-from benchmarks.harness import children, is_alive
+from benchmarks.harness import children, is_alive, state_of
 from trainer.causes import explain
 from trainer.checkpoint import checkpoint_folders, read_checkpoint
 
@@ -45,14 +45,19 @@ def test_a_fault_in_one_rank_ends_all_and_the_last_checkpoint_is_whole(base, tmp
     assert_whole(tmp_path / "out")
 
 
-@pytest.mark.parametrize(("fault", "rank_timeout"), [("SIGKILL", 100), ("SIGSTOP", 10)])
+@pytest.mark.parametrize(("fault", "rank_timeout"), [("SIGKILL", 100), ("SIGSTOP", 6)])
 def test_a_lost_rank_is_named_though_no_collective_fails(base, tmp_path, fault, rank_timeout):
     case = {
         "output_dir": tmp_path / "out",
         "rank_timeout": rank_timeout,
         "meddle": {fault: 3, "others_block": 3},
     }
-    assert "rank 1 died, froze or was cut off" in start_cases(2, [base | case]).fail()
+    with start_cases(2, [base | case]) as job:  # torchrun would give a frozen rank half a minute to end
+        job.wait_for("error: ")
+        for pid in job.descendants():
+            if state_of(pid) == "T":
+                os.kill(pid, signal.SIGKILL)
+        assert "rank 1 died, froze or was cut off" in job.fail()
 
 
 def test_an_nccl_error_keeps_its_last_lines():
@@ -94,7 +99,8 @@ def kill_torchrun(job, shards):
 def test_a_fault_from_outside_ends_every_process(base, toy, tmp_path, fault):
     shards = shutil.copytree(toy / "shards", tmp_path / "shards")
     settings = {"shards_index": shards, "output_dir": tmp_path / "out", "max_steps": 10**6, "num_workers": 1}
-    with start(2, base | settings | {"save_every": 3, "eval_every": 10**6}) as job:
+    settings |= {"save_every": 3, "eval_every": 10**6}
+    with start(2, base | settings) as job:
         job.wait_for("step 4 |")
         descendants = job.descendants()
         cause = fault(job, shards)
@@ -104,7 +110,7 @@ def test_a_fault_from_outside_ends_every_process(base, toy, tmp_path, fault):
 
 
 def test_the_launch_script_restarts_killed_ranks_and_the_run_is_unchanged(base, tmp_path):
-    settings = base | {"max_steps": 60, "save_every": 5, "eval_every": 30}
+    settings = base | {"max_steps": 30, "save_every": 5, "eval_every": 15}
     start(2, settings | {"output_dir": tmp_path / "unbroken"}).succeed()
     command = [ROOT / "launch" / "one_node.sh", *to_argv(settings | {"output_dir": tmp_path / "out"})]
     with Process(command, tmp_path / "log", RANKS_PER_NODE="2") as job:

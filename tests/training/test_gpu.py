@@ -3,14 +3,20 @@
 import json
 import shutil
 from importlib.util import find_spec
+from itertools import accumulate
 
 import pytest
 import reference
 import torch
-from support import column, start, start_cases, weights, write_json
+from support import column, settings_of, start, start_cases, weights, write_json
+from test_compile import MODELS, assert_compiled_once_and_whole, assert_same_curve, settings_for
+from transformers import AutoModelForMaskedLM
 
-from trainer.model import head, kernels
-from trainer.model.objective import Packed
+from trainer.ddp import DDPEngine
+from trainer.engine import PendingResult
+from trainer.model import attention
+from trainer.model.attention_fallback import fallback, fallback_operator
+from trainer.model.boundaries import Boundaries, Pattern
 
 pytestmark = [
     pytest.mark.gpu,
@@ -24,21 +30,36 @@ def needs_ampere():
         pytest.skip("needs a GPU with bf16 and FlashAttention")
 
 
+def boundaries_of(lengths):
+    return Boundaries(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cuda"), max(lengths))
+
+
+def as_an_operator(query, key, value, boundaries, pattern):
+    return fallback_operator(query, key, value, *boundaries[:2], *pattern, False)[0]
+
+
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
-    ("kernel", "dtype", "tolerance"),
+    ("kernel", "dtype", "size", "window"),
     [
-        ("dense", torch.float32, 1e-5),
-        ("dense", torch.float16, 3e-3),
-        ("jagged", torch.float16, 3e-3),
-        ("jagged", torch.bfloat16, 2e-2),
+        (fallback, torch.float32, 64, None),
+        (fallback, torch.float16, 64, 20),
+        (as_an_operator, torch.float32, 12, 20),
+        (attention.flash, torch.float16, 64, None),
+        (attention.flash, torch.bfloat16, 64, 20),
+        (attention.flash, torch.bfloat16, 256, None),
+        (attention.fixed_shape, torch.bfloat16, 128, None),
     ],
 )
-def test_a_kernel_and_its_gradients_equal_attention_by_its_formula(kernel, dtype, tolerance, causal):
-    if kernel == "jagged":
+def test_a_kernel_and_its_gradients_equal_attention_by_its_formula(kernel, dtype, size, window, causal):
+    if kernel in (attention.flash, attention.fixed_shape):
         needs_ampere()
+        largest = attention.largest_flash_head(torch.device("cuda"), dtype)
+        assert largest >= (256 if torch.cuda.get_device_capability() in ((8, 0), (9, 0)) else 128)
+        size = min(size, largest)
     torch.manual_seed(0)
-    *inputs, upstream = (torch.randn(sum(LENGTHS), 4, 64, device="cuda").to(dtype) for _ in range(4))
+    lengths = (96, 96, 96) if kernel is attention.fixed_shape else LENGTHS
+    *inputs, upstream = (torch.randn(sum(lengths), n, size, device="cuda").to(dtype) for n in (4, 2, 2, 4))
 
     def results(function, dtype):
         leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in inputs]
@@ -47,19 +68,21 @@ def test_a_kernel_and_its_gradients_equal_attention_by_its_formula(kernel, dtype
             enumerate(t.double() for t in (output, *torch.autograd.grad(output, leaves, upstream.to(dtype))))
         )
 
-    where = (kernels.Boundaries(LENGTHS, upstream.device), kernels.Pattern(causal, None, 0.125, 0.0))
-    actual = results(lambda *qkv: getattr(kernels, kernel)(*qkv, *where), dtype)
-    expected = results(lambda *qkv: reference.attention(*qkv, LENGTHS, causal, None, 0.125), torch.float64)
+    pattern = Pattern(causal, window, size**-0.5, 0.0)
+    actual = results(lambda *qkv: kernel(*qkv, boundaries_of(lengths), pattern), dtype)
+    expected = results(lambda *qkv: reference.attention(*qkv, lengths, *pattern[:3]), torch.float64)
+    tolerance = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}[dtype]
     assert reference.relative_error(actual, expected) < tolerance
 
 
-def test_the_flash_kernel_drops_the_same_weights_forwards_and_backwards():
+@pytest.mark.parametrize("kernel", [attention.flash, as_an_operator])
+def test_a_kernel_drops_the_same_weights_forwards_and_backwards(kernel):
     """The output is linear in the values, so <output, g> = <values, their gradient> for one dropout mask."""
     needs_ampere()
     torch.manual_seed(0)
     query, key, value = (torch.randn(sum(LENGTHS), 4, 64, device="cuda", dtype=torch.half) for _ in range(3))
-    where = (kernels.Boundaries(LENGTHS, query.device), kernels.Pattern(False, None, None, 0.5))
-    output = kernels.jagged(query, key, value.requires_grad_(), *where)
+    where = (boundaries_of(LENGTHS), Pattern(False, None, None, 0.5))
+    output = kernel(query, key, value.requires_grad_(), *where)
     (gradient,) = torch.autograd.grad(output, value, output.detach())
     assert (value.float() * gradient).sum().item() == pytest.approx(
         output.float().square().sum().item(), rel=1e-2
@@ -72,20 +95,58 @@ def test_a_gpu_follows_the_cpus_curve(train, toy, layout, precision, tolerance):
     if precision == "bf16":
         needs_ampere()
     plain = {"model_config": toy / "plain.json", "mlm_probability": 0.6}
-    run = train("gpu", **plain, device="cuda", layout=layout, precision=precision, num_workers=2)
+    run = train(
+        "gpu", **plain, device="cuda", layout=layout, precision=precision, num_workers=2, no_compile=True
+    )
     on_cpu = train("cpu", **plain)
     for key in ("loss", "eval_loss"):
         assert column(run, key) == pytest.approx(column(on_cpu, key), rel=tolerance)
 
 
-def test_the_defaults_on_a_gpu_are_half_precision_and_packed_and_a_resume_keeps_the_curve(train):
-    train(device="auto", stop_at_step=3)
-    run, unbroken = train(device="auto"), train("unbroken", device="auto")
-    settings = json.loads((run / "run.json").read_text())["settings"]
-    assert (settings["device"], settings["layout"]) == ("cuda", "packed")
-    assert settings["precision"] in ("bf16", "fp16")
+def test_the_main_job_is_compiled_by_default_learns_resumes_and_exports(base, train, tmp_path):
+    """With dropout. A GPU may add in any order, so the resumed curve is compared up to rounding."""
+    settings = {"device": "auto", "max_steps": 40, "log_every": 10, "num_workers": 2}
+    unbroken = train("unbroken", **settings)
+    train(**settings, stop_at_step=15)
+    output = start(1, base | settings | {"output_dir": (run := tmp_path / "out")}).succeed()
+    assert "note:" not in output, output
+    found = settings_of(run)
+    assert (found["device"], found["layout"], found["compile"]) == ("cuda", "packed", True)
+    assert found["precision"] in ("bf16", "fp16")
     assert column(run, "loss") == pytest.approx(column(unbroken, "loss"), rel=1e-3)
+    assert column(run, "loss")[-1] < column(run, "loss")[0] - 0.3
     assert {tensor.dtype for tensor in weights(run / "final").values()} == {torch.float32}
+    assert not any(AutoModelForMaskedLM.from_pretrained(run / "final", output_loading_info=True)[1].values())
+
+
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        *((kind, {}) for kind in MODELS),
+        *((kind, {"isolate_documents": None}) for kind in ("gpt2", "qwen3")),  # a fixed shape
+        ("bert", {"precision": "fp32"}),
+        ("llama", {"precision": "fp16", "gradient_checkpointing": True}),
+    ],
+)
+def test_a_model_compiles_whole_and_once_and_follows_the_cpus_curve(
+    kind, change, train, tmp_path, monkeypatch
+):
+    needs_ampere()
+    monkeypatch.setattr("trainer.model.loss.LOGITS_PER_CHUNK", 100)  # several chunks
+    torch._dynamo.utils.counters.clear()
+    settings = settings_for(kind, tmp_path, **change) | ({"mlm_probability": 0.6} if "bert" in kind else {})
+    run = train(**settings, device="cuda", compile=True)
+    assert_compiled_once_and_whole(run)
+    on_cpu = train("cpu", **settings | {"precision": None})
+    for key in ("loss", "eval_loss"):
+        tolerance = 1e-4 if change.get("precision") == "fp32" else 2e-2
+        assert column(run, key) == pytest.approx(column(on_cpu, key), rel=tolerance)
+
+
+def test_compiled_dropout_is_replayed_when_a_layer_is_recomputed(train):
+    settings = {"device": "cuda", "compile": True, "mlm_probability": 0.6}
+    run = train(**settings, gradient_checkpointing=True)
+    assert_same_curve(run, train("plain", **settings), rel=3e-3)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("fp16", 5e-3), ("bf16", 2e-2)])
@@ -104,12 +165,12 @@ def test_tuning_on_a_gpu_follows_the_cpus_curve(
 ):
     if precision == "bf16":
         needs_ampere()
-    monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 3000)  # several chunks
+    monkeypatch.setattr("trainer.model.loss.LOGITS_PER_CHUNK", 1500)  # several chunks
     model = shutil.copytree(causal_toy / kind, tmp_path / kind)
     stored = json.loads((model / "config.json").read_text())
     write_json(model / "config.json", stored | {key: 0.0 for key in stored if "drop" in key})
     settings = chat | change | {"model_name_or_path": model}
-    run = train("gpu", **settings | {"device": "cuda", "precision": precision})
+    run = train("gpu", **settings | {"device": "cuda", "precision": precision, "no_compile": True})
     on_cpu = train("cpu", **settings)
     for key in ("loss", "eval_loss", "balance_loss"):
         assert column(run, key) == pytest.approx(column(on_cpu, key), rel=tolerance)
@@ -135,6 +196,7 @@ def test_deepspeed_on_a_gpu_follows_ddp_across_a_resume(base, toy, train, tmp_pa
         base
         | plain
         | {"device": "cuda", "deepspeed": preset, "precision": name, "output_dir": tmp_path / name}
+        | ({} if name == "bf16" else {"no_compile": True})
         for name in tolerances
     ]
     start_cases(1, [case | {"stop_at_step": 3} for case in cases] + cases).succeed()
@@ -144,31 +206,39 @@ def test_deepspeed_on_a_gpu_follows_ddp_across_a_resume(base, toy, train, tmp_pa
             assert column(tmp_path / name, key) == pytest.approx(column(on_cpu, key), rel=tolerance)
 
 
-@pytest.mark.parametrize("change", [{"compile": True}, {"optimizer": "muon"}])
-def test_compiling_and_muon_on_a_gpu_follow_the_cpus_curve(base, toy, train, tmp_path, change):
+def test_muon_on_a_gpu_follows_the_cpus_curve(toy, train):
     needs_ampere()
-    plain = {"model_config": toy / "plain.json", "mlm_probability": 0.6} | change
-    settings = base | plain | {"device": "cuda", "output_dir": tmp_path / "gpu"}
-    output = start(0, settings, TORCH_LOGS="recompiles").succeed()
-    assert "Recompiling" not in output.partition("\nmodel ")[2] and "note:" not in output, output
-    on_cpu = train(**plain | {"compile": None})
+    plain = {"model_config": toy / "plain.json", "mlm_probability": 0.6, "optimizer": "muon"}
+    run, on_cpu = train("gpu", **plain, device="cuda", no_compile=True), train(**plain)
     for key in ("loss", "eval_loss"):
-        assert column(tmp_path / "gpu", key) == pytest.approx(column(on_cpu, key), rel=2e-2)
+        assert column(run, key) == pytest.approx(column(on_cpu, key), rel=2e-2)
 
 
-@pytest.mark.parametrize("job", ["base", "clm", "chat"])
-def test_the_host_never_waits_for_the_gpu_within_a_micro_batch(request, train, monkeypatch, job):
+@pytest.mark.parametrize(
+    ("job", "change"),
+    [
+        ("base", {}),  # compiled
+        ("base", {"no_compile": True, "precision": "fp16"}),
+        ("clm", {"no_compile": True}),
+        ("chat", {"no_compile": True}),
+    ],
+)
+def test_the_host_does_not_wait_for_the_gpu_before_a_steps_end(request, train, monkeypatch, job, change):
     needs_ampere()
-    real, watched = Packed.losses, []
+    real_step, real_wait, waits = DDPEngine.step, PendingResult.wait, []
 
-    def losses(objective, batch, balanced):
-        watched.append(batch.dropout_seed)
-        torch.cuda.set_sync_debug_mode("error" if batch.dropout_seed else "default")  # the probe may wait
+    def step(engine, micro_batches):
+        torch.cuda.set_sync_debug_mode("error" if waits else "default")  # the first step makes Adam's state
         try:
-            return real(objective, batch, balanced)
+            return real_step(engine, micro_batches)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Packed, "losses", losses)
-    train(**request.getfixturevalue(job) | {"device": "cuda"})
-    assert any(watched)
+    def wait(pending):
+        waits.append(torch.cuda.set_sync_debug_mode("default"))
+        return real_wait(pending)
+
+    monkeypatch.setattr(DDPEngine, "step", step)
+    monkeypatch.setattr(PendingResult, "wait", wait)
+    train(**request.getfixturevalue(job) | change | {"device": "cuda"})
+    assert len(waits) == 8

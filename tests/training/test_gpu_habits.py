@@ -125,9 +125,9 @@ def test_a_diverged_run_names_its_step_and_leaves_the_weights_untouched(optimize
 
 def test_only_buffers_that_are_part_of_the_model_are_broadcast():
     model = AutoModelForMaskedLM.from_config(AutoConfig.for_model(**TINY, vocab_size=40))
-    assert list(model.buffers()) and not has_stored_buffers(objective_of(model))
+    assert list(model.buffers()) and not has_stored_buffers(objective := objective_of(model))
     model.bert.add_module("statistics", torch.nn.BatchNorm1d(2))
-    assert has_stored_buffers(objective_of(model))
+    assert has_stored_buffers(objective)
 
 
 def test_cudnn_is_allowed_only_for_the_runs_one_fixed_shape(train, flash_on_the_cpu, monkeypatch, tmp_path):

@@ -1,8 +1,9 @@
-"""Two nodes, as two torchrun agents in network namespaces, started by launch/many_nodes.sh."""
+"""Two nodes, as two torchrun agents: on loopback, or in network namespaces by launch/many_nodes.sh."""
 
 import json
 import os
 import signal
+import socket
 import sys
 import time
 from contextlib import ExitStack
@@ -41,11 +42,13 @@ def launch(hosts, tmp_path):
 
         def start_nodes(ranks_per_node, *settings, restarts=0):
             variables = {"RANKS_PER_NODE": str(ranks_per_node), "MAX_RESTARTS": str(restarts)}
+            variables |= {"MODULE": "trainer.sft"} if settings[0].get("sft") else {}
             return [start_node(host, own, **variables) for host, own in zip(hosts, settings, strict=True)]
 
         yield start_nodes
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_two_nodes_of_two_equal_one_of_four_though_one_is_cut_off_on_the_way(base, hosts, launch, tmp_path):
     settings = base | {"max_steps": 60, "save_every": 5, "eval_every": 30}
@@ -69,16 +72,58 @@ def test_two_nodes_of_two_equal_one_of_four_though_one_is_cut_off_on_the_way(bas
     assert_same_run(tmp_path / "two-nodes", tmp_path / "one-node")
 
 
-def test_when_a_rank_dies_both_nodes_restart_theirs_and_the_run_goes_on(base, launch, tmp_path):
-    settings = base | {"max_steps": 100, "save_every": 5, "eval_every": 100, "output_dir": tmp_path / "out"}
-    head, other = launch(1, settings, settings, restarts=1)
+def test_both_nodes_restart_when_a_rank_dies_and_end_when_one_is_cut_off(chat, hosts, launch, tmp_path):
+    settings = chat | {
+        "max_steps": 10**6,
+        "save_every": 5,
+        "eval_every": 10**6,
+        "output_dir": tmp_path / "out",
+    }
+    head, other = launch(1, *[settings | {"rank_timeout": 20}] * 2, restarts=1)
     head.wait_for("step 7 |")
     os.kill(*children(other.popen.pid), signal.SIGKILL)
-    assert "resuming from" in head.succeed()
-    other.succeed()
-    assert column(tmp_path / "out", "step") == [*range(1, 101), 100]  # the last is its validation
+    wait_until(lambda: "saved " in head.output.partition("resuming from")[2], "a save after the restart")
+
+    ranks, earlier = [*head.descendants(), *other.descendants()], [len(job.errors) for job in (head, other)]
+    hosts[1].set_cable("down")
+    wait_until(lambda: not any(map(is_alive, ranks)), "the ranks of both nodes to end", 90)
+    (on_the_head,), (on_the_other,) = (job.errors[n:] for job, n in zip((head, other), earlier, strict=True))
+    assert "rank 1 died, froze or was cut off" in on_the_head and "lost contact" in on_the_other
+    steps = column(tmp_path / "out", "step")
+    assert steps == list(range(1, len(steps) + 1)) and saved_steps(tmp_path / "out")[-1] >= 10
 
 
+@pytest.fixture
+def on_loopback(tmp_path):
+    """Starts a torchrun for each node's settings."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with ExitStack() as stack:
+
+        def start_node(number, ranks_per_node, settings):
+            place = {"nnodes": 2, "node_rank": number, "nproc_per_node": ranks_per_node}
+            place |= {"master_addr": "127.0.0.1", "master_port": port}
+            command = [
+                sys.executable,
+                "-m",
+                "torch.distributed.run",
+                *to_argv(place),
+                "-m",
+                "trainer.pretrain",
+            ]
+            return stack.enter_context(Process([*command, *to_argv(settings)], tmp_path / f"{number}.log"))
+
+        yield lambda ranks_per_node, *each: [start_node(n, ranks_per_node, own) for n, own in enumerate(each)]
+
+
+def test_two_nodes_of_two_ranks_equal_one_of_four(base, on_loopback, tmp_path):
+    outputs = [job.succeed() for job in on_loopback(2, *[base | {"output_dir": tmp_path / "two"}] * 2)]
+    assert ["step 8 |" in output for output in outputs] == [True, False]
+    start(4, base | {"output_dir": tmp_path / "one"}).succeed()
+    assert_same_run(tmp_path / "two", tmp_path / "one")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("script", ["one_node.sh", "many_nodes.sh"])
 def test_a_launch_script_runs_the_module_that_is_named(chat, tmp_path, script):
     command = [ROOT / "launch" / script, *to_argv(chat | {"max_steps": 2, "output_dir": tmp_path / "out"})]
@@ -89,14 +134,12 @@ def test_a_launch_script_runs_the_module_that_is_named(chat, tmp_path, script):
     assert json.loads((tmp_path / "out" / "run.json").read_text())["settings"]["task"] == "sft"
 
 
-def test_nodes_with_different_settings_are_refused(base, launch, tmp_path):
+def test_nodes_with_different_settings_are_refused(base, on_loopback, tmp_path):
     settings = base | {"output_dir": tmp_path / "out"}
-    for job in launch(1, settings, settings | {"lr": 0.1}):
+    for job in on_loopback(1, settings, settings | {"lr": 0.1}):
         assert "rank 1 and rank 0 differ in lr" in job.fail()
 
 
-def test_a_folder_that_the_nodes_do_not_share_is_refused(base, hosts, launch, tmp_path):
-    (tmp_path / "local").mkdir()
-    hosts[1].run("mount", "-t", "tmpfs", "none", tmp_path / "local")
-    for job in launch(1, *[base | {"output_dir": tmp_path / "local" / "out", "rank_timeout": 15}] * 2):
+def test_a_folder_that_the_nodes_do_not_share_is_refused(base, on_loopback, tmp_path):
+    for job in on_loopback(1, *(base | {"output_dir": tmp_path / name, "rank_timeout": 10} for name in "ab")):
         assert "a file system that all nodes share" in job.fail()

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+from itertools import product
 
 import pytest
 from support import (
@@ -31,23 +32,21 @@ def long(base):
     return base | {"max_steps": STEPS, "log_every": 4, "eval_every": 5}
 
 
-@pytest.fixture(scope="module")
-def runs(long, tmp_path_factory):
-    root = tmp_path_factory.mktemp("resume")
-    for ranks in RANKS:
-        cases = []
-        for precision, changes in PRECISIONS.items():
-            cases.append(long | changes | {"output_dir": root / f"unbroken-{precision}-{ranks}"})
-            broken = long | changes | {"output_dir": root / f"broken-{precision}-{ranks}"}
-            cases += [broken | {"stop_at_step": step} for step in range(1, STEPS + 1)]
-        start_cases(ranks, cases).succeed()
-    return root
+def stopped_and_unbroken(long, folder, ranks, precision, stops):
+    unbroken, broken = (long | PRECISIONS[precision] | {"output_dir": folder / name} for name in "ab")
+    start_cases(ranks, [unbroken, *(broken | {"stop_at_step": step} for step in stops)]).succeed()
+    return folder / "b", folder / "a"
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("ranks", RANKS)
-def test_stopping_after_every_step_changes_no_bit_and_no_line(runs, ranks, precision):
-    broken, unbroken = (runs / f"{kind}-{precision}-{ranks}" for kind in ("broken", "unbroken"))
+@pytest.mark.parametrize(
+    ("ranks", "precision"),
+    [
+        pytest.param(*pair, marks=[] if pair in ((1, "fp32"), (2, "fp16")) else pytest.mark.slow)
+        for pair in product(RANKS, PRECISIONS)
+    ],
+)
+def test_stopping_after_every_step_changes_no_bit_and_no_line(long, tmp_path, ranks, precision):
+    broken, unbroken = stopped_and_unbroken(long, tmp_path, ranks, precision, range(1, STEPS + 1))
     assert (saved_steps(broken), saved_steps(unbroken)) == (list(range(1, STEPS + 1)), [STEPS])
     assert column(broken, "epoch")[-1] == 3
     assert_same_run(broken, unbroken)
@@ -56,12 +55,11 @@ def test_stopping_after_every_step_changes_no_bit_and_no_line(runs, ranks, preci
         assert trainer_state(broken / "step-15")["scaler"] == trainer_state(unbroken / "step-15")["scaler"]
 
 
-def test_new_processes_with_other_worker_counts_continue_to_the_bit(runs, long, tmp_path):
-    out = {"output_dir": tmp_path / "out"}
-    start(3, long | out | {"stop_at_step": 7, "num_workers": 1}).succeed()
-    assert not (tmp_path / "out" / "final").exists()
-    start(3, long | out).succeed()
-    assert_same_run(tmp_path / "out", runs / "unbroken-fp32-3")
+def test_new_processes_with_other_worker_counts_continue_to_the_bit_on_three_ranks(long, tmp_path):
+    broken, unbroken = stopped_and_unbroken(long, tmp_path, 3, "fp32", [7])
+    assert not (broken / "final").exists()
+    start(3, long | {"output_dir": broken, "num_workers": 1}).succeed()
+    assert_same_run(broken, unbroken)
 
 
 def test_two_ranks_killed_continue_on_three_and_then_on_one(base, tmp_path):

@@ -14,6 +14,7 @@ from support import (
     start,
     start_cases,
     to_argv,
+    torchrun,
     wait_until,
 )
 
@@ -51,9 +52,11 @@ def assert_saved_where_it_stopped(job, folder, reason):
 
 
 @pytest.mark.parametrize(("name", "everyone"), [("SIGINT", False), ("SIGUSR1", False), ("SIGTERM", True)])
-def test_a_signal_to_the_launcher_or_to_every_process_saves_and_leaves_none(base, tmp_path, name, everyone):
-    flags = to_argv(base | ENDLESS | {"output_dir": tmp_path / "out"})
-    with Process([ROOT / "launch" / "one_node.sh", *flags], tmp_path / "log", RANKS_PER_NODE="2") as job:
+def test_a_signal_to_the_launcher_or_to_every_process_saves_and_leaves_none(chat, tmp_path, name, everyone):
+    flags = to_argv(chat | ENDLESS | {"output_dir": tmp_path / "out"})
+    # Only the script makes torchrun pass SIGUSR1 on.
+    launcher = [ROOT / "launch" / "one_node.sh"] if name == "SIGUSR1" else [*torchrun(2), "-m", "trainer.sft"]
+    with Process([*launcher, *flags], tmp_path / "log", RANKS_PER_NODE="2", MODULE="trainer.sft") as job:
         job.wait_for("step 3 |")
         descendants = job.descendants()
         assert len(descendants) == 4  # two ranks, with a loader worker each

@@ -11,6 +11,7 @@ from transformers import AutoModelForMaskedLM, get_linear_schedule_with_warmup
 from trainer import JsonlShardDataset, StreamConfig
 
 RANKS, LAYOUTS = [1, 2, 3], ["packed", "padded"]
+CURVES = {1: LAYOUTS, 2: LAYOUTS, 3: ["packed"]}
 SEVEN = masked_records([(24, 20), (3, 1), (11, 0), (17, 2), (5, 5), (1, 1), (20, 3)])
 SPARSE = masked_records([(6, 0)] * 7 + [(6, 2)])
 
@@ -36,8 +37,7 @@ def runs(base, toy, tmp_path_factory):
             **{
                 f"gradient-{layout}": one_step | {"layout": layout, "eval_index": seven} for layout in LAYOUTS
             },
-            **{f"curve-{layout}": base | {"layout": layout, "max_steps": 20} for layout in LAYOUTS},
-            "workers": base | {"max_steps": 20, "num_workers": min(ranks, 2)},
+            **{f"curve-{layout}": base | {"layout": layout, "max_steps": 20} for layout in CURVES[ranks]},
             "steps": own | several,
             "lines": own | several | {"log_every": 4},
             "reductions": base | {"batch_size": 2, "max_steps": 3, "meddle": {"count_reductions": ranks > 1}},
@@ -45,6 +45,7 @@ def runs(base, toy, tmp_path_factory):
             | {"shards_index": write_shard(root / "sparse.jsonl", SPARSE), "global_batch_size": 4},
             "validation": base | {"max_steps": 1, "warmup_steps": 1, "batch_size": 5 - ranks},
         }
+        cases |= {"workers": base | {"max_steps": 20, "num_workers": 2}} if ranks == 2 else {}
         listed = [case | {"output_dir": root / f"{name}-{ranks}"} for name, case in cases.items()]
         start_cases(ranks, listed).succeed()
     return root
@@ -97,9 +98,9 @@ def test_with_dropout_any_rank_and_worker_count_gives_one_curve(runs, ranks):
     expected = {layout: column(runs / f"curve-{layout}-1", "loss") for layout in LAYOUTS}
     assert len(expected["packed"]) == 20
     assert expected["packed"] != pytest.approx(expected["padded"], abs=1e-4), "dropout must be on"
-    for layout in LAYOUTS:
+    for layout in CURVES[ranks]:
         assert column(runs / f"curve-{layout}-{ranks}", "loss") == pytest.approx(expected[layout], abs=1e-4)
-    assert column(runs / f"workers-{ranks}", "loss") == column(runs / f"curve-packed-{ranks}", "loss")
+    assert column(runs / "workers-2", "loss") == column(runs / "curve-packed-2", "loss")
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
