@@ -32,7 +32,7 @@ def _lines_of(text: Path, words: int) -> list[str]:
 def _made_up_lines(words: int) -> list[str]:
     """As long as WikiText-2's: a quarter are headings, and the mean is near 107 tokens."""
     draw, count = np.random.default_rng(0), words // 107
-    paragraphs, headings = draw.gamma(3.2, 43, count).astype(int) + 1, draw.integers(3, 10, count)
+    paragraphs, headings = draw.gamma(4.6, 30, count).astype(int) + 1, draw.integers(3, 10, count)
     lengths = np.where(draw.random(count) < 0.25, headings, paragraphs)
     vocabulary = np.array(["".join(word) for word in draw.choice(list("aeioubdklmnprst"), (words // 400, 5))])
     frequencies = 1 / np.arange(1, len(vocabulary) + 1)  # Zipf's law

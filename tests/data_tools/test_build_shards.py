@@ -34,7 +34,13 @@ def test_shards_hold_the_tokenizers_own_ids_in_input_order(kind, trained, cli, t
 
 @pytest.mark.parametrize(
     "pattern",
-    ["web/*", "english/*.txt", pytest.param("english/books/*", marks=pytest.mark.slow), "chinese/*.txt"],
+    [
+        "web/*",
+        "english/wikitext2_valid.txt",
+        pytest.param("english/*.txt", marks=pytest.mark.slow),
+        pytest.param("english/books/*", marks=pytest.mark.slow),
+        "chinese/*.txt",
+    ],
 )
 def test_real_corpora_give_the_tokenizers_own_ids(pattern, real_data, trained, cli, ids_in):
     sources = sorted(real_data.glob(pattern))

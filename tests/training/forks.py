@@ -21,7 +21,7 @@ _PRELOADED = [
     *(f"transformers.models.{kind}.modeling_{kind}" for kind in _MODELS),
     "transformers.models.auto.tokenization_auto",
 ]
-_MODULES = ("torch.distributed.run", "trainer.", "benchmarks.")
+_MODULES = ("torch.distributed.run", "trainer.", "benchmarks.", "deepspeed.launcher.")
 
 
 def can_fork(command):
@@ -86,6 +86,7 @@ def _forking_popen(popen, args, *others, real=subprocess.Popen.__init__, **optio
 
 def _leave_parent(command, environment):
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    atexit._clear()  # or its end would delete the temporary folders of the parent
     _become(command, environment)
 
 

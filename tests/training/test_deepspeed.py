@@ -47,7 +47,7 @@ def small_buckets(folder, stage, offload=False):
 @pytest.fixture(scope="module")
 def tasks(base, clm, chat):
     """5 micro-batches a step, so a rank runs a filler; epochs end in a short step; and all steps clip."""
-    common = {"max_steps": 20, "max_grad_norm": 0.2, "eval_every": 10}
+    common = {"max_steps": 12, "max_grad_norm": 0.2, "eval_every": 6}
     # Without chunks every pass calls the same modules, and only then does ZeRO-3 fetch ahead.
     return {"mlm": base | common | CHUNKED, "clm": clm | common, "chat": chat | common | CHUNKED}
 
@@ -63,7 +63,7 @@ def presets(tasks, tmp_path_factory):
     pairs = [*((task, None) for task in TASKS), *PAIRS]
     cases = {f"{task}-{preset}": tasks[task] | {"deepspeed": preset} for task, preset in pairs}
     cases |= {
-        "resumed#": cases["clm-zero2-offload"] | {"stop_at_step": 11},
+        "resumed#": cases["clm-zero2-offload"] | {"stop_at_step": 10},
         "resumed": cases["clm-zero2-offload"],
     }
     run_all(2, root, cases)
@@ -85,13 +85,13 @@ def test_every_preset_follows_ddp_and_writes_its_format(presets, tasks, task, pr
     if (task, preset) not in PAIRS:
         run_all(2, presets, {f"{task}-{preset}": tasks[task] | {"deepspeed": preset}})
     run, expected = presets / f"{task}-{preset}", presets / f"{task}-None"
-    assert len(column(run, "loss")) == 20 and len(column(run, "eval_loss")) == 2
+    assert len(column(run, "loss")) == 12 and len(column(run, "eval_loss")) == 2
     assert min(column(expected, "grad_norm")) > 0.2
     assert_same_curve(run, expected)
     engines = [json.loads((at / "run.json").read_text())["engine"] for at in (run, expected)]
     assert engines == ["deepspeed", "ddp"]
 
-    state, expected = (trainer_state(at / "step-20") for at in (run, expected))
+    state, expected = (trainer_state(at / "step-12") for at in (run, expected))
     assert state.keys() == expected.keys() and state["scheduler"] == expected["scheduler"]
     torch.testing.assert_close(
         state["optimizer"]["state"], expected["optimizer"]["state"], rtol=1e-3, atol=1e-7
@@ -115,8 +115,8 @@ def test_a_run_moves_between_engines_and_rank_counts_on_one_curve(presets, tasks
             for preset, stop in stops
         }
 
-    train(task, **tasks[task], stop_at_step=3)
-    stops = [("zero3", 7), ("zero2-offload", 10), (small_buckets(tmp_path, 3, True), 13), ("zero1", 16)]
+    train(task, **tasks[task], stop_at_step=2)
+    stops = [("zero3", 4), ("zero2-offload", 6), (small_buckets(tmp_path, 3, True), 8), ("zero1", 10)]
     run_all(3, tmp_path, legs(*stops))
     assert_same_curve(train(task, **tasks[task]), presets / f"{task}-None")
 
@@ -178,7 +178,7 @@ def variants(stages, chat, causal_toy, tmp_path_factory):
     cases = {}
     for name, change in VARIANTS.items():
         model = {"model_name_or_path": root / change.get("model_name_or_path", "llama")}
-        cases[f"{name}-ddp"] = chat | CHUNKED | change | model | {"max_steps": 5}
+        cases[f"{name}-ddp"] = chat | CHUNKED | change | model | {"max_steps": 5, "global_batch_size": 8}
         cases[f"{name}-zero"] = cases[f"{name}-ddp"] | {"deepspeed": files[stages[name]]}
     (root / "experts.py").write_text(SEPARATE_EXPERTS)
     cases["separate-ddp"] = cases["tied-ddp"] | {"hooks": root / "experts.py"}

@@ -6,7 +6,6 @@ import shutil
 import socket
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
@@ -33,7 +32,8 @@ def record(run):
     return json.loads((run / "run.json").read_text())
 
 
-def test_every_real_file_runs(real_data, base, causal_toy, tmp_path):
+@pytest.mark.parametrize("chosen", [{0, 3, 6}, pytest.param({1, 2, 4, 5, 7, 8, 9}, marks=pytest.mark.slow)])
+def test_every_real_file_runs(chosen, real_data, base, causal_toy, tmp_path):
     files = sorted((real_data / "configs/deepspeed").glob("*.json"))
     cases = [base | {"deepspeed": file, "max_steps": 2, "output_dir": tmp_path / file.stem} for file in files]
 
@@ -51,6 +51,7 @@ def test_every_real_file_runs(real_data, base, causal_toy, tmp_path):
         cases.append(own | {"device": "cpu"} | ({"sft": True} if is_sft else {}))
 
     assert len(cases) == 10
+    cases = [cases[number] for number in sorted(chosen)]
     with start_cases(2, cases) as job:
         assert job.wait(550) == 0, job.output
     for case in cases:
@@ -138,7 +139,7 @@ def test_a_kill_during_a_save_loses_nothing_and_its_launcher_continues_without_a
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launcher = [
-        Path(sys.executable).with_name("deepspeed"),
+        *(sys.executable, "-m", "deepspeed.launcher.runner"),  # the command `deepspeed`
         "--include",
         "localhost:0,1",
         "--master_port",
