@@ -29,7 +29,8 @@ from trainer.zero.starting import import_deepspeed
 
 ROOT = Path(__file__).resolve().parents[2]
 JOB = Path(__file__).with_name("job.py")
-ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"}
+_PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONPATH": _PATH, "PYTHONUNBUFFERED": "1"}
 # Each test has a cache of its own, but what compilers make is kept for all tests, and for the next time.
 COMPILED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardloop-tests"
 ENVIRONMENT["TORCH_EXTENSIONS_DIR"] = str(COMPILED / "extensions")
