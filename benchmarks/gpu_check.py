@@ -1,6 +1,6 @@
 """Everything that needs a GPU, in parts of under eight minutes. launch/gpu_check.sh runs it.
 
-The first part runs the GPU tests, and each other part one benchmark of gpu_benchmarks.py. A failure is
+The first two parts run the GPU tests, and each other part one benchmark of gpu_benchmarks.py. A failure is
 recorded and the check goes on. Three files grow as it does: figures.txt, profile.txt and log.txt.
 """
 
@@ -25,7 +25,8 @@ from benchmarks.gpu_data import make_corpus, make_vocabulary
 from benchmarks.harness import NOT_AVAILABLE, descendants, describe_machine, flags, python, read_metrics
 
 ROOT = Path(__file__).resolve().parents[1]
-PARTS = ("tests", *BENCHMARKS)
+TESTS = {"tests": "not compile", "compiled": "compile"}  # which of the GPU tests, by their names
+PARTS = (*TESTS, *BENCHMARKS)
 
 
 @dataclass(frozen=True)
@@ -52,19 +53,21 @@ class Check:
     def part(self, name: str) -> None:
         began = time.monotonic()
         self.deadline = began + self.args.seconds
-        self.say(f"{name}: {BENCHMARKS[name].description if name in BENCHMARKS else 'the GPU tests'}")
+        self.say(f"{name}: {BENCHMARKS[name].description if name in BENCHMARKS else 'GPU tests'}")
         try:
-            self.benchmark(name, BENCHMARKS[name]) if name in BENCHMARKS else self.tests()
+            self.benchmark(name, BENCHMARKS[name]) if name in BENCHMARKS else self.tests(TESTS[name])
         except (Exception, SystemExit) as error:
             self.fail(name, f"{type(error).__name__}: {error}")
         self.say(f"  ({time.monotonic() - began:.0f} s)")
 
-    def run(self, command: list[str], share: float = 1.0) -> tuple[int | None, list[str]]:
+    def run(self, command: list[str], share: float = 1.0, **variables: str) -> tuple[int | None, list[str]]:
         """In this share of the part's time left. Returns the status (None if cut off) and the output."""
         with (self.output_dir / "log.txt").open("a+", errors="replace") as log:
             print(f"\n$ {' '.join(command)}", file=log, flush=True)
             start = log.tell()
-            process = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT, cwd=ROOT)
+            process = subprocess.Popen(
+                command, stdout=log, stderr=subprocess.STDOUT, cwd=ROOT, env=os.environ | variables
+            )
             try:
                 status = process.wait(share * max(self.deadline - time.monotonic(), 0))
             except subprocess.TimeoutExpired:
@@ -76,16 +79,21 @@ class Check:
             log.seek(start)
             return status, [line for line in log.read().splitlines() if line.strip()] or ["no output"]
 
-    def tests(self) -> None:
+    def tests(self, names: str) -> None:
         workers = ["-n", min((os.cpu_count() or 1) // 2, 8)] if find_spec("xdist") else []
-        status, output = self.run(python("-m", "pytest", "tests/training/test_gpu.py", "-v", *workers))
+        status, output = self.run(
+            python("-m", "pytest", "tests/training/test_gpu.py", "-v", "-k", names, *workers)
+        )
         failed = {word for line in output if "FAILED" in line for word in line.split() if "::" in word}
         for test in sorted(failed):
             self.say(f"  failed: {test.partition('::')[2]}")
         if status == 0:
             self.say(f"  {output[-1].strip('= ')}")
         else:
-            self.fail("pytest", "out of time" if status is None else output[-1].strip("= "))
+            passed = sum("PASSED" in line for line in output)
+            self.fail(
+                "pytest", f"out of time, after {passed} passed" if status is None else output[-1].strip("= ")
+            )
 
     def benchmark(self, name: str, benchmark: Benchmark) -> None:
         benchmark = benchmark.at_toy_size() if self.args.toy else benchmark
@@ -96,9 +104,16 @@ class Check:
         shared += flags(tokenizer_dir=make_vocabulary(self.work, benchmark.vocabulary), **benchmark.settings)
         shared += flags(device=self.args.device, precision="bf16" if self.args.device == "cuda" else "fp32")
 
-        results = [(each, self.measure(benchmark, each, shared)) for each in benchmark.contenders]
-        if ours := results[0][1]:
-            self.judge(benchmark, ours, [figures.speed for each, figures in results if each.peer and figures])
+        ours, peers, is_complete = None, [], True
+        for contender in benchmark.contenders:
+            failures, figures = self.failures, self.measure(benchmark, contender, shared)
+            if contender is benchmark.contenders[0]:
+                ours = figures
+            elif contender.peer:
+                peers += [figures.speed] if figures else []
+                is_complete &= self.failures == failures
+        if ours:
+            self.judge(benchmark, ours, peers, is_complete)
 
     def measure(self, benchmark: Benchmark, contender: Contender, shared: list[str]) -> Figures | None:
         if time.monotonic() > self.deadline - 5:
@@ -121,8 +136,10 @@ class Check:
             command += ["--compile"] * (self.args.device == "cpu") if contender.compiled else ["--no_compile"]
 
         began = time.monotonic()
-        # One that hangs or compiles for ever leaves the others some time.
-        status, output = self.run(command, share=0.7 if contender is not benchmark.contenders[-1] else 1.0)
+        # One that hangs leaves the others some time. With more GPUs in sight, Trainer would use them all.
+        share = 1.0 if contender is benchmark.contenders[-1] else 0.7
+        one_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        status, output = self.run(command, share, CUDA_VISIBLE_DEVICES=one_gpu)
         if status == NOT_AVAILABLE:
             self.say(f"  {contender.name}: left out, as {output[-1]}")
         elif status != 0:
@@ -150,7 +167,7 @@ class Check:
             self.fail(name, note[:300]) if "eagerly" in note or "padded" in note else self.say(f"    {note}")
         return Figures(speed, mfu, waiting)
 
-    def judge(self, benchmark: Benchmark, ours: Figures, peers: list[float]) -> None:
+    def judge(self, benchmark: Benchmark, ours: Figures, peers: list[float], is_complete: bool) -> None:
         lead = ours.speed / max(peers) if peers else None
         waiting = None if ours.waiting is None else 1 - ours.waiting
         is_real = self.args.device == "cuda" and not self.args.toy and "H100" in torch.cuda.get_device_name()
@@ -162,6 +179,8 @@ class Check:
         ):
             if value is not None and target:
                 verdict = ("met" if value >= target else "MISSED") if is_real else "not judged here"
+                if "peer" in what and not is_complete:
+                    verdict = "not judged, as a peer failed"
                 self.say(f"  {value:{form}} {what}; the target on an H100 is {target:{form}}: {verdict}")
 
 

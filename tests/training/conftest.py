@@ -27,6 +27,9 @@ from trainer.stopping import STOP_SIGNALS
 torch.set_num_threads(1)  # as in the torchrun jobs, so that results can be compared to the bit
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = ENVIRONMENT["TORCHINDUCTOR_CACHE_DIR"]
 
+# pytest attaches its handlers to this logger, and the compiler would then write out everything that it does.
+torch._logging._internal.trace_log = logging.Logger("unused")
+
 
 @pytest.fixture(autouse=True)
 def _leave_the_process_as_it_was(monkeypatch, tmp_path):

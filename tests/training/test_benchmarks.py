@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import pytest
 from support import ROOT, Process, column, to_argv
 
-from benchmarks.gpu_check import PARTS
+from benchmarks.gpu_check import PARTS, TESTS
 from benchmarks.gpu_data import _made_up_lines
 
 
@@ -87,4 +87,4 @@ def test_every_part_of_the_gpu_check_runs_at_toy_size(part, tmp_path):
         [ROOT / "launch/gpu_check.sh", part, *flags], tmp_path / "log", PYTHON=sys.executable
     ) as job:
         assert job.wait(1900) == 0, job.output
-    assert ("skipped" if part == "tests" else "not judged here") in (tmp_path / "figures.txt").read_text()
+    assert ("skipped" if part in TESTS else "not judged here") in (tmp_path / "figures.txt").read_text()

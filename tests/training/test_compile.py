@@ -140,6 +140,40 @@ def test_a_forward_hook_that_comes_after_the_compilation_is_called(train, compil
     assert (run / "train.log").read_text().count("BertLayer ran eagerly") == 1
 
 
+KEEPS_A_LIST = """
+import torch, transformers
+norms = []
+
+def get_model(config):
+    model = transformers.AutoModelForCausalLM.from_pretrained(config.model_name_or_path)
+    block = model.model.layers[1].mlp
+    block.register_forward_hook(lambda _, inputs, output: norms.append(output.detach().norm()))
+    return model
+
+def on_step_end(run):
+    norms.clear()
+    with torch.no_grad():
+        assert len(run.model(torch.tensor([[5, 6]]), output_hidden_states=True).hidden_states) == 3
+"""
+
+
+def test_only_the_layer_whose_hook_keeps_a_list_runs_eagerly_and_recomputing_works(
+    train, chat, compile_with, tmp_path
+):
+    """Nor does asking for hidden states, which makes transformers add hooks of its own, slow the others."""
+    calls = compile_with()
+    (tmp_path / "hooks.py").write_text(KEEPS_A_LIST)
+    run = train(
+        **chat | {"max_steps": 3}, hooks=tmp_path / "hooks.py", gradient_checkpointing=True, compile=True
+    )
+    (note,) = [line for line in (run / "train.log").read_text().splitlines() if "eagerly" in line]
+    assert (
+        note.startswith("note: LlamaDecoderLayer runs eagerly")
+        and calls["run"]
+        and len(column(run, "loss")) == 3
+    )
+
+
 def test_a_part_that_is_not_one_graph_runs_eagerly_and_is_named(train, chat, causal_toy, compile_with):
     calls = compile_with(backend="eager")
     settings = chat | {"model_name_or_path": causal_toy / "mixtral", "max_steps": 2}
@@ -157,7 +191,7 @@ def off_in_the_gradient(outputs):
 
 
 def off_in_the_loss(outputs):
-    return [x + 0.3 * x.detach() * (x.ndim == 0) for x in outputs]
+    return [x + 0.01 * x.detach() * (x.ndim == 0) for x in outputs]
 
 
 @pytest.fixture

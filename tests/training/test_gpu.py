@@ -146,6 +146,7 @@ def test_a_model_compiles_whole_and_once_and_follows_the_cpus_curve(
 def test_compiled_dropout_is_replayed_when_a_layer_is_recomputed(train):
     settings = {"device": "cuda", "compile": True, "mlm_probability": 0.6}
     run = train(**settings, gradient_checkpointing=True)
+    assert "eagerly" not in (run / "train.log").read_text()
     assert_same_curve(run, train("plain", **settings), rel=3e-3)
 
 
@@ -165,6 +166,8 @@ def test_tuning_on_a_gpu_follows_the_cpus_curve(
 ):
     if precision == "bf16":
         needs_ampere()
+    if "lora_rank" in change:
+        pytest.importorskip("peft")
     monkeypatch.setattr("trainer.model.loss.LOGITS_PER_CHUNK", 1500)  # several chunks
     model = shutil.copytree(causal_toy / kind, tmp_path / kind)
     stored = json.loads((model / "config.json").read_text())
@@ -178,12 +181,16 @@ def test_tuning_on_a_gpu_follows_the_cpus_curve(
     assert layouts[0] == layouts[1]
 
 
-def test_two_gpus_over_nccl_give_the_curve_of_one(base, train, tmp_path):
+@pytest.mark.parametrize(
+    ("cuda", "tolerance"),
+    [({"precision": "fp32", "no_compile": True}, 1e-4), pytest.param({"compile": True}, 2e-2, id="compiled")],
+)
+def test_two_gpus_over_nccl_give_the_curve_of_one(cuda, tolerance, base, train, tmp_path):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    cuda = {"device": "cuda", "precision": "fp32"}
+    cuda = cuda | {"device": "cuda"}
     start(2, base | cuda | {"output_dir": tmp_path / "two"}).succeed()
-    assert column(tmp_path / "two", "loss") == pytest.approx(column(train(**cuda), "loss"), abs=1e-4)
+    assert column(tmp_path / "two", "loss") == pytest.approx(column(train(**cuda), "loss"), abs=tolerance)
 
 
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="DeepSpeed is not installed")
@@ -217,7 +224,7 @@ def test_muon_on_a_gpu_follows_the_cpus_curve(toy, train):
 @pytest.mark.parametrize(
     ("job", "change"),
     [
-        ("base", {}),  # compiled
+        pytest.param("base", {"compile": True}, id="compiled"),
         ("base", {"no_compile": True, "precision": "fp16"}),
         ("clm", {"no_compile": True}),
         ("chat", {"no_compile": True}),
@@ -240,5 +247,5 @@ def test_the_host_does_not_wait_for_the_gpu_before_a_steps_end(request, train, m
 
     monkeypatch.setattr(DDPEngine, "step", step)
     monkeypatch.setattr(PendingResult, "wait", wait)
-    train(**request.getfixturevalue(job) | change | {"device": "cuda"})
-    assert len(waits) == 8
+    run = train(**request.getfixturevalue(job) | change | {"device": "cuda"})
+    assert len(waits) == 8 and "eagerly" not in (run / "train.log").read_text()

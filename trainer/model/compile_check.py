@@ -5,6 +5,7 @@ the compiled error may be a few times as large as the eager one. The check runs 
 """
 
 import logging
+import math
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -22,6 +23,7 @@ log = logging.getLogger("shardloop")
 
 _TIMES_THE_EAGER_ERROR = 3
 _ALWAYS_ALLOWED = 1e-3  # of a tensor's norm; in fp32 the eager error is 0, and the compiled one about 1e-6
+_LOSS = "the loss"
 _PIECES = 4  # of a micro-batch, so that eager fp32 fits where compiled half precision does
 _SAMPLE = 2**16  # values of each gradient
 
@@ -37,8 +39,9 @@ def compile_and_check(
     has_dropout = _has_dropout(objective, batches[0], dtype)
     objective.train(not has_dropout)  # if it has none, the very graphs that will train are checked
     references = [_references(objective, sequences, device, dtype) for sequences in examples]
+    sizes = str([batches[0].token_count, batches[0].label_count, torch.get_num_threads()])
     try:
-        with graphs.compiling(tag=f"{len(batches[0].input_ids)} tokens, {batches[0].label_count} labels"):
+        with graphs.compiling(tag=sizes):
             for batch, reference in zip(batches, references, strict=True):
                 actual = _values(objective, [batch], dtype)
                 if reference and (fault := _difference(actual, *reference)):
@@ -46,6 +49,9 @@ def compile_and_check(
             objective.train()
             for batch in batches if has_dropout else ():
                 _values(objective, [batch], dtype)
+        with graphs.confirming(), autocast(device, dtype):
+            for _ in range(2):  # the first call may still find what the last compilation left
+                objective(batches[0])
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a missing compiler, or a fault of one, shows in many ways
@@ -101,7 +107,7 @@ def _values(objective: Objective, batches: list[Batch], dtype: torch.dtype) -> V
                 sums = objective(batch)
             # A balance loss depends on how the batch is cut, so it counts for nothing. 1,024 is a loss scale.
             (sums["loss"] * (1024 / labels) + 0 * total(sums)).backward()
-            add("the loss", sums["loss"])
+            add(_LOSS, sums["loss"])
     return values
 
 
@@ -110,15 +116,18 @@ def _difference(actual: Values, exact: Values, eager: Values) -> str | None:
     sizes = {name: value.norm().item() for name, value in exact.items()}
     gaps = {name: (eager.get(name, 0) - value).norm().item() for name, value in exact.items()}
     whole_size, whole_gap = (
-        sum(value**2 for name, value in norms.items() if name != "the loss") ** 0.5 for norms in (sizes, gaps)
+        math.hypot(*(value for name, value in norms.items() if name != _LOSS)) for norms in (sizes, gaps)
     )
+    # One tensor's gap can be small by chance, so it is taken as no less than is usual for the gradient.
+    usual_gap = whole_gap / (whole_size or 1)
     for name, value in exact.items():
-        # One tensor's gap can be small by chance, and a gradient that cancels out has no size to speak of.
-        size = max(sizes[name], _ALWAYS_ALLOWED * whole_size * (name != "the loss"))
-        gap = max(gaps[name], size * whole_gap / (whole_size or 1))
-        error, allowed = (actual.get(name, 0) - value).norm().item(), _TIMES_THE_EAGER_ERROR * gap
-        allowed += _ALWAYS_ALLOWED * size
-        if allowed < float("inf") and not error <= allowed:  # fp16 may overflow eagerly too
+        if name == _LOSS:  # a sum over many labels, in which rounding mostly cancels
+            size, least_gap = sizes[name], usual_gap / 10
+        else:  # a gradient that cancels out, as that of the keys' bias does, has no size to speak of
+            size, least_gap = max(sizes[name], _ALWAYS_ALLOWED * whole_size), usual_gap
+        error = (actual.get(name, 0) - value).norm().item()
+        allowed = _TIMES_THE_EAGER_ERROR * max(gaps[name], least_gap * size) + _ALWAYS_ALLOWED * size
+        if allowed < math.inf and not error <= allowed:  # fp16 may overflow eagerly too
             return (
                 f"{name} differs from the eager one: it is off by {error:.3g}, and {allowed:.3g} is allowed"
             )

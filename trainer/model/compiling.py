@@ -8,6 +8,7 @@ all the compiling at start-up. Whatever would need another compilation after tha
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import cache, partial, update_wrapper
 from importlib import import_module
 from typing import Any, Literal
@@ -31,16 +32,28 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
+@dataclass
+class _Part:
+    function: Callable[..., Any]
+    name: str  # of its module's class
+    is_one_graph: bool = True  # until tracing shows otherwise
+
+
 class Graphs:
     def __init__(self) -> None:
-        self._mode: Literal["eager", "compiling", "compiled"] = "eager"
-        self._untraceable: set[str] = set()
-        self._has_warned = False
+        self._mode: Literal["eager", "compiling", "confirming", "compiled"] = "eager"
+        self._warned_of: set[str] = set()
+        self._has_missed = False
+
+    @property
+    def are_in_use(self) -> bool:
+        """Whether the parts run compiled, so that their lower need of memory can be counted on."""
+        return self._mode != "eager" and not self._has_missed
 
     def of(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The function, which runs eagerly until it is called within `compiling`."""
-        name = type(getattr(function, "__self__", function)).__name__
-        return update_wrapper(partial(self._run, name, function), function, updated=())
+        part = _Part(function, type(getattr(function, "__self__", function)).__name__)
+        return update_wrapper(partial(self._run, part), function, updated=())
 
     @contextmanager
     def compiling(self, tag: str) -> Iterator[None]:
@@ -52,37 +65,57 @@ class Graphs:
             yield
         self._mode = "compiled"
 
+    @contextmanager
+    def confirming(self) -> Iterator[None]:
+        """For input that has been compiled. A part that no longer fits its graph stays eager from now on.
+
+        It depends on Python objects that it changes, as with a hook that keeps a list. If it fitted now and
+        then, gradient checkpointing could not repeat its forward pass.
+        """
+        self._mode = "confirming"
+        yield
+        self._mode = "compiled"
+
     def turn_off(self) -> None:
         self._mode = "eager"
 
-    def _run(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, part: _Part, /, *args: Any, **kwargs: Any) -> Any:
         # Validation and a hook's `generate` have no gradient, and would need graphs of their own.
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-            return function(*args, **kwargs)
-        if self._mode == "eager" or name in self._untraceable:
-            return function(*args, **kwargs)
+            return part.function(*args, **kwargs)
+        if self._mode == "eager" or not part.is_one_graph:
+            return part.function(*args, **kwargs)
         if self._mode == "compiling":
-            return self._compile(name, function, args, kwargs)
+            return self._compile(part, args, kwargs)
         with torch.compiler.set_stance("eager_on_recompile"):
-            output, was_compiled = _compiled()(function, args, kwargs)
-        if not was_compiled and not self._has_warned:
-            self._has_warned = True
+            output, was_compiled = _compiled()(part.function, args, kwargs)
+        if not was_compiled and self._mode == "confirming":
+            self._leave_eager(part, "each call changes what the next depends on")
+        elif not was_compiled and not self._has_missed:
+            self._has_missed = True
             log.warning(
-                "%s ran eagerly, as it or its input is not what was compiled at start-up; if a hook changes "
-                "the model or torch's settings, do that in get_model to keep the speed",
-                name,
+                "%s ran eagerly, which is slower: it, its input or a setting of torch is not what was "
+                "compiled at start-up. If a hook changes any of those, let it do so in get_model",
+                part.name,
             )
         return output
 
-    def _compile(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        from torch._dynamo.exc import Unsupported, UserError
+    def _compile(self, part: _Part, args: Any, kwargs: Any) -> Any:
+        from torch._dynamo.exc import ShortenTraceback, TorchDynamoException
 
         try:
-            return _compiled()(function, args, kwargs)[0]
-        except (Unsupported, UserError) as error:  # raised before any of the function has run
-            log.warning("%s runs eagerly, as it is not one graph (%s)", name, first_line(error))
-            self._untraceable.add(name)
-        return function(*args, **kwargs)
+            return _compiled()(part.function, args, kwargs)[0]
+        except ShortenTraceback:  # the part was traced, and the compiler failed
+            raise
+        except TorchDynamoException as error:  # raised before any of the function has run
+            self._leave_eager(part, first_line(error))
+        return part.function(*args, **kwargs)
+
+    def _leave_eager(self, part: _Part, why: str) -> None:
+        if part.name not in self._warned_of:
+            log.warning("%s runs eagerly, as it is not one graph (%s)", part.name, why)
+        self._warned_of.add(part.name)
+        part.is_one_graph = False
 
 
 def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, bool]:

@@ -38,7 +38,8 @@ class Objective(nn.Module):
             torch.cuda.manual_seed(batch.dropout_seed)
 
         positions, labels = batch.labelled, batch.labels[batch.labelled]
-        rows = rows_per_chunk(self.layout.head_width, labels.device, fused=self.graphs is not None)
+        is_fused = self.graphs is not None and self.graphs.are_in_use
+        rows = rows_per_chunk(self.layout.head_width, labels.device, is_fused)
         most_labels = lockstep.most_labels if lockstep else len(labels)
         chunks = max(-(-most_labels // rows), 1)
         # The head runs even without labels, or the other ranks would wait for its gradient. Each chunk

@@ -23,6 +23,7 @@ from trainer.model.hf.anatomy import first_position, vocab_size
 from trainer.model.hf.experts import Balance
 
 PACKED = "shardloop_packed"
+_CAPTURING = "_output_capturing_hooks_installed"
 # Arguments that models pass along and that do not change the result. Any other might.
 _HARMLESS = {
     "position_ids",
@@ -196,9 +197,21 @@ def stock_attention(model: Any) -> Iterator[None]:
     packed = model.config._attn_implementation == PACKED
     if packed:
         model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
+    capturing = getattr(model.base_model, _CAPTURING, False)
     yield
     if packed:
         model.set_attn_implementation(PACKED)
+    if not capturing and getattr(model.base_model, _CAPTURING, False):
+        _remove_capturing_hooks(model.base_model)
+
+
+def _remove_capturing_hooks(body: nn.Module) -> None:
+    """`output_hidden_states=True` leaves forward hooks behind, with which no layer fits its graph."""
+    for module in body.modules():
+        vars(module).pop(_CAPTURING, None)
+        for key, hook in list(module._forward_hooks.items()):
+            if getattr(hook, "__name__", "") == "output_capturing_hook":
+                del module._forward_hooks[key]
 
 
 AttentionInterface.register(PACKED, packed_attention)
